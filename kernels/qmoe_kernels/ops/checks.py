@@ -1,0 +1,33 @@
+"""Argument checks that the ops share."""
+
+import torch
+from torch import Tensor
+
+from qmoe_kernels.errors import QmoeError
+from qmoe_kernels.packed import PackedWeight
+from qmoe_kernels.tensor import FLOAT_DTYPES
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def check_weight(name: str, weight: PackedWeight, axes: str) -> None:
+    """`axes` has a letter for each axis, as in "ENK"."""
+    if len(weight.shape) != len(axes):
+        raise QmoeError(f"expected {name} of shape [{', '.join(axes)}], found {list(weight.shape)}")
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor | None,
+    shape: tuple[int, ...],
+    device: torch.device,
+    dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES,
+) -> None:
+    if tensor is None:
+        return
+    if tensor.shape != shape:
+        raise QmoeError(f"expected {name} of shape {list(shape)}, found {list(tensor.shape)}")
+    if tensor.dtype not in dtypes:
+        raise QmoeError(f"expected {name} of dtype {' or '.join(map(str, dtypes))}, found {tensor.dtype}")
+    if tensor.device != device:
+        raise QmoeError(f"{name} is on {tensor.device} but the weight is on {device}")

@@ -1,0 +1,71 @@
+"""What a checkpoint holds, whatever its dialect. Nothing is read from disk until `read` is called."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from qmoe_kernels import QuantizedTensor, Scheme
+
+
+class StoredTensor(Protocol):
+    """A tensor that is not a weight matrix: a norm, a bias, a KV-cache scale, a convolution."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def read(self) -> Tensor: ...
+
+
+class StoredWeight(Protocol):
+    """One matrix [N, K], quantized or float."""
+
+    @property
+    def name(self) -> str:
+        """The module's name in a float checkpoint of the family, without `.weight`.
+
+        An expert's projection is `<block>.experts.<number>.gate_proj`, `up_proj` or `down_proj`.
+        """
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def scheme(self) -> Scheme: ...
+
+    @property
+    def act_order(self) -> bool:
+        """Whether `read` may give a weight with a column map."""
+
+    def read(self, rows: range | None = None, columns: range | None = None) -> QuantizedTensor:
+        """The matrix or a part of it, on the CPU. Only that part comes from disk, where the layout allows.
+
+        The result equals `take_columns(take_rows(whole, rows), columns)`. Either range may be empty.
+        """
+
+
+@dataclass(frozen=True)
+class StoredProjection:
+    """One projection of every expert in a layer. `bias` is [E, N]."""
+
+    name: str
+    weights: Sequence[StoredWeight]
+    bias: StoredTensor | None = None
+
+
+@dataclass(frozen=True)
+class StoredExperts:
+    """A layer's routed experts, named `<block>.experts`. Ungated experts have no `gate`."""
+
+    name: str
+    gate: StoredProjection | None
+    up: StoredProjection
+    down: StoredProjection
