@@ -1,0 +1,33 @@
+"""Collectives over gloo. vLLM's CPU communicator lacks the uneven ones that expert dispatch and combine need."""
+
+import torch.distributed as dist
+from torch import Tensor
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+
+class HostCommunicator(CpuCommunicator):
+    def all_gatherv(
+        self, input_: Tensor | list[Tensor], dim: int = 0, sizes: list[int] | None = None
+    ) -> Tensor | list[Tensor]:
+        """Concatenates every rank's tensor, where rank `r` holds `sizes[r]` along `dim`."""
+        if isinstance(input_, Tensor):
+            return self._gather(input_, dim, sizes)
+        return [self._gather(tensor, dim, sizes) for tensor in input_]
+
+    def reduce_scatterv(self, input_: Tensor, dim: int = -1, sizes: list[int] | None = None) -> Tensor:
+        """Sums over ranks, and leaves rank `r` its `sizes[r]` along `dim`."""
+        sizes = sizes or [input_.shape[dim] // self.world_size] * self.world_size
+        mine = sizes[self.rank_in_group]
+        parts = self._exchange(input_.movedim(dim, 0), sizes, [mine] * self.world_size)
+        return parts.unflatten(0, (self.world_size, mine)).sum(0).movedim(0, dim).contiguous()
+
+    def _gather(self, tensor: Tensor, dim: int, sizes: list[int] | None) -> Tensor:
+        rows = tensor.movedim(dim, 0)
+        even = [len(rows)] * self.world_size
+        copies = rows.expand(self.world_size, *rows.shape).flatten(0, 1)
+        return self._exchange(copies, even, sizes or even).movedim(0, dim)
+
+    def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        output = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(output, rows.contiguous(), received, sent, group=self.device_group)
+        return output

@@ -1,0 +1,85 @@
+"""The sampler's ops, under the names and arguments that vLLM's CPU sampler calls."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def gumbel_sample_cpu(
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    temperature: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    apply_temperature: bool,
+    is_drafting: bool,
+    use_fp64: bool,
+) -> Tensor:
+    """One token a row, which depends only on the row's logits, its request's seed and its position."""
+    scores = logits.double().numpy()
+    for i, row in enumerate(expanded_idx_mapping.tolist()):
+        if temperature[row] != 0:
+            scores[i] += np.random.default_rng([int(seeds[row]) % 2**64, int(positions[i])]).gumbel(
+                size=scores.shape[1]
+            )
+    return torch.from_numpy(scores.argmax(1))
+
+
+def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
+    """Masks float32 logits in place. Top-k keeps ties, and top-p is a share of what top-k kept, as in vLLM."""
+    if k is None and p is None:
+        return logits
+    for i, row in enumerate(logits.numpy()):
+        if k is not None and (top_k := int(k[i])) < len(row):
+            row[row < np.partition(row, -top_k)[-top_k]] = -np.inf
+        if p is not None and (top_p := float(p[i])) < 1:
+            _keep_top_p(row, top_p)
+    return logits
+
+
+def _keep_top_p(row: np.ndarray, top_p: float) -> None:
+    weights = np.exp(row - row.max())
+    total = weights.sum(dtype=np.float64)
+    # Tokens below this weight sum to less than 1 - top_p, so only the others need sorting.
+    candidates = np.flatnonzero(weights >= (1 - top_p) * total / len(row))
+    candidates = candidates[np.argsort(-weights[candidates])]
+    kept = candidates[: np.searchsorted(weights[candidates].cumsum(dtype=np.float64), top_p * total) + 1]
+    _keep_only(row, kept)
+
+
+def _keep_only(row: np.ndarray, tokens: np.ndarray) -> None:
+    kept = row[tokens]
+    row.fill(-np.inf)
+    row[tokens] = kept
+
+
+def apply_logit_bias_cpu(
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    positions: Tensor,
+    num_allowed_token_ids: Tensor,
+    allowed_token_ids: Tensor,
+    num_logit_bias: Tensor,
+    logit_bias_token_ids: Tensor,
+    logit_bias: Tensor,
+    min_lens: Tensor,
+    num_stop_token_ids: Tensor,
+    restore_when_all_masked: Tensor,
+    stop_token_ids: Tensor,
+    check_all_masked_rows: bool,
+) -> None:
+    """Allowed tokens, then logit bias, then `min_tokens`, in place."""
+    for row, request, position in zip(
+        logits.numpy(), expanded_idx_mapping.tolist(), positions.tolist(), strict=True
+    ):
+        if count := int(num_allowed_token_ids[request]):
+            _keep_only(row, allowed_token_ids[request, :count].numpy())
+        if count := int(num_logit_bias[request]):
+            row[logit_bias_token_ids[request, :count].numpy()] += logit_bias[request, :count].numpy()
+        if (count := int(num_stop_token_ids[request])) and position + 1 < min_lens[request]:
+            stops = stop_token_ids[request, :count].numpy()
+            before = row[stops]
+            row[stops] = -np.inf
+            # A finished grammar allows nothing but a stop token.
+            if restore_when_all_masked[request] and row.max() == -np.inf:
+                row[stops] = before

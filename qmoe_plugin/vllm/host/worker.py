@@ -1,0 +1,110 @@
+"""The worker process: its threads, its memory, and sleep."""
+
+import os
+
+import psutil
+import torch
+import vllm.v1.worker.cpu.shm  # noqa: F401  (turns streams and events into no-ops, for the imports below)
+from vllm.platforms import current_platform
+from vllm.utils.cpu_resource_utils import get_available_memory, get_cgroup_memory_limit
+from vllm.utils.mem_utils import format_gib
+from vllm.utils.torch_utils import available_cpu_count, set_random_seed
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from qmoe_kernels.errors import QmoeError
+
+from . import memory, ops
+from .platform import logger
+
+
+class HostWorker(Worker):
+    @property
+    def _local_ranks(self) -> int:
+        """The workers that share this machine."""
+        parallel = self.parallel_config
+        # A dense model's replicas each believe that they are alone; only the front ends are counted.
+        replicas = (
+            parallel.data_parallel_size_local
+            if parallel.data_parallel_size > 1
+            else parallel._api_process_count
+        )
+        return parallel.local_world_size * max(1, replicas)
+
+    def _set_threads(self) -> None:
+        threads = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0)
+        if not threads:
+            cores = min(available_cpu_count(), psutil.cpu_count(logical=False) or available_cpu_count())
+            threads = max(1, cores // self._local_ranks)
+        torch.set_num_threads(threads)
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        self._set_threads()
+        ops.install()
+        # vLLM compiles a few small helpers on first use, which would stall a request and needs a compiler.
+        torch.compiler.set_stance("force_eager")
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            current_platform.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
+
+    def determine_available_memory(self) -> int:
+        free = get_available_memory() // self._local_ranks
+        if (size := self.cache_config.kv_cache_memory_bytes) is not None:
+            if size > free:
+                raise QmoeError(
+                    f"The KV cache was set to {format_gib(size)} GiB, but {format_gib(free)} GiB are free for this worker."
+                )
+            return size
+        if (share := self.cache_config.gpu_memory_utilization) is not None:
+            total = min(filter(None, (psutil.virtual_memory().total, get_cgroup_memory_limit())))
+            allowed, used = (
+                int(share * total) // self._local_ranks,
+                int(current_platform.get_current_memory_usage()),
+            )
+            if allowed <= used:
+                raise QmoeError(
+                    f"--gpu-memory-utilization {share} allows this worker {format_gib(allowed)} GiB, and it uses "
+                    f"{format_gib(used)} GiB before any KV cache. Raise it, or leave it unset."
+                )
+            return min(allowed - used, free)
+        layers = self.model_runner.get_kv_cache_layer_configs().values()
+        return memory.default_kv_cache_bytes(
+            sequence_bytes=sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers),
+            max_sequences=self.scheduler_config.max_num_seqs,
+            free=free,
+            length_is_fixed=self.model_config.original_max_model_len != -1,
+        )
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        self._set_threads()  # after loading, vLLM drops to the one thread that suits a GPU
+        logger.info("Serving on the CPU with %d threads.", torch.get_num_threads())
+        # One token, so that a model that needs a missing op fails now and not on the first request.
+        self.execute_dummy_batch()
+        set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def sleep(self, level: int = 1) -> None:
+        """Level 1 would move the weights to host memory, where they are already."""
+        self.discard(("kv_cache", "weights") if level == 2 else ("kv_cache",))
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        if "kv_cache" in tags:
+            for cache in self.model_runner.kv_caches:
+                memory.release(cache)
+        if "weights" in tags:
+            model = self.model_runner.get_model()
+            discardable = self._discardable_parameters(model)
+            for parameter in model.parameters():
+                if parameter.untyped_storage().data_ptr() in discardable:
+                    memory.release(parameter)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Released pages come back when they are written."""
