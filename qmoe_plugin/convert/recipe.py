@@ -1,0 +1,173 @@
+"""Recipes: which weight gets which scheme."""
+
+import difflib
+import fnmatch
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import pydantic
+import yaml
+
+from qmoe_kernels.errors import QmoeError
+from qmoe_kernels.schemes import FLOAT, Element, Scheme, affine, get_scheme
+from qmoe_plugin.convert.roles import Role, role_of
+
+if TYPE_CHECKING:
+    from qmoe_plugin.checkpoint import Checkpoint
+
+_KEPT_IN_FLOAT = (Role.ROUTER, Role.OTHER)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Schemes for a model's weight matrices.
+
+    Attributes:
+        default: for the projections of attention, MLPs and experts.
+        embeddings: for the token embedding and the output head. Unless `default` is `float`, `None`
+            means 8-bit integers: they lose far more than other weights at fewer bits.
+        modules: glob pattern -> scheme. A pattern matches a module or one of its parents, and the first
+            match wins. Routers and whatever is not a linear layer stay in float, unless a pattern
+            matches nothing else.
+    """
+
+    default: Scheme
+    embeddings: Scheme | None = None
+    modules: Mapping[str, Scheme] = field(default_factory=dict)
+
+    def to_yaml(self) -> str:
+        fields = {
+            "default": self.default.name,
+            "embeddings": self.embeddings and self.embeddings.name,
+            "modules": {pattern: scheme.name for pattern, scheme in self.modules.items()},
+        }
+        return yaml.safe_dump({key: value for key, value in fields.items() if value}, sort_keys=False)
+
+    @property
+    def digest(self) -> str:
+        """Equal for recipes that say the same, however their files are spelled."""
+        return hashlib.sha256(self.to_yaml().encode()).hexdigest()[:16]
+
+    def resolve(self, modules: Iterable[str]) -> dict[str, Scheme]:
+        """The scheme of each weight matrix. Pass all of a model's: a pattern with no effect is an error.
+
+        A layer's routed experts count as `<block>.experts.gate_proj`, `up_proj` and `down_proj`.
+        """
+        roles = {name: role_of(name) for name in modules}
+        chosen: dict[str, Scheme] = {}
+        for pattern, scheme in self.modules.items():
+            matched = _matches(pattern, roles)
+            if not scheme.is_float:
+                matched = [name for name in matched if roles[name] not in _KEPT_IN_FLOAT] or matched
+            if all(name in chosen for name in matched):
+                raise QmoeError(
+                    f"the recipe's pattern {pattern!r} has no effect: earlier patterns take every module "
+                    f"that it matches, such as {matched[0]}. The first match wins, so move it up"
+                )
+            chosen = dict.fromkeys(matched, scheme) | chosen
+        by_role = {Role.PROJECTION: self.default, Role.EMBEDDING: self.embeddings or _widened(self.default)}
+        return {name: chosen.get(name, by_role.get(role, FLOAT)) for name, role in roles.items()}
+
+    def resolve_checkpoint(self, checkpoint: "Checkpoint") -> dict[str, Scheme]:
+        """`resolve` for every weight and every projection of the experts in a checkpoint."""
+        projections = [
+            projection.name
+            for experts in checkpoint.experts.values()
+            for projection in (experts.gate, experts.up, experts.down)
+            if projection is not None
+        ]
+        return self.resolve([*checkpoint.weights, *projections])
+
+
+def _widened(scheme: Scheme) -> Scheme:
+    if scheme.element is Element.UINT:
+        return affine(8, scheme.block_k, scheme.shift)
+    return scheme if scheme.is_float else affine(8, 64)
+
+
+def _matches(pattern: str, names: Iterable[str]) -> list[str]:
+    names = list(names)
+    rule = re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}")
+    if matched := [name for name in names if rule.match(name)]:
+        return matched
+    kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in names})
+    nearest = difflib.get_close_matches(pattern, kinds, n=8, cutoff=0)
+    raise QmoeError(
+        f"the recipe's pattern {pattern!r} matches no weight. Patterns are globs over whole names; "
+        f"this model has {', '.join(nearest)}"
+    )
+
+
+_SchemeName = Annotated[str, pydantic.AfterValidator(lambda name: get_scheme(name.strip().lower()).name)]
+
+
+class _RecipeFile(pydantic.BaseModel, extra="forbid"):
+    default: _SchemeName
+    embeddings: _SchemeName | None = None
+    modules: dict[Annotated[str, pydantic.StringConstraints(strip_whitespace=True)], _SchemeName] | None = (
+        None
+    )
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """YAML forbids a repeated key, but PyYAML silently keeps the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping, seen = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"the key {key.value!r} appears twice", key.start_mark)
+            seen.add(key.value)
+        return mapping
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    where = ": ".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        return f"unknown key {where!r} (the keys are {', '.join(_RecipeFile.model_fields)})"
+    if error["type"] == "missing":
+        return f"the key {where!r} is missing"
+    if error["type"] == "model_type":
+        return "expected keys and values, as in `default: int4-g64`"
+    return f"{where}: {error['msg'].removeprefix('Value error, ')}"
+
+
+def _read(path: Path) -> Recipe:
+    try:
+        with path.open("rb") as stream:
+            parsed = _RecipeFile.model_validate(yaml.load(stream, _UniqueKeyLoader))
+    except yaml.YAMLError as error:
+        hint = "; put quotes around a pattern that starts with *" if "alias" in str(error) else ""
+        raise QmoeError(
+            f"the recipe {path} is not valid YAML: {' '.join(str(error).split())}{hint}"
+        ) from None
+    except pydantic.ValidationError as error:
+        raise QmoeError(f"in the recipe {path}: {'; '.join(map(_explain, error.errors()))}") from None
+    return Recipe(
+        get_scheme(parsed.default),
+        get_scheme(parsed.embeddings) if parsed.embeddings else None,
+        {pattern: get_scheme(name) for pattern, name in (parsed.modules or {}).items()},
+    )
+
+
+def load_recipe(recipe: Recipe | Scheme | str | os.PathLike[str]) -> Recipe:
+    """A recipe from a scheme, a scheme's name or the path of a YAML file."""
+    if isinstance(recipe, Recipe):
+        return recipe
+    if isinstance(recipe, Scheme):
+        return Recipe(recipe)
+    if isinstance(recipe, str) and re.fullmatch(r"[\w-]*", recipe):
+        try:
+            return Recipe(get_scheme(recipe.lower()))
+        except QmoeError:
+            if not Path(recipe).is_file():
+                raise
+    path = Path(recipe).expanduser()
+    if not path.exists() or path.is_dir():
+        raise QmoeError(f"there is no recipe file {path}; give a YAML file or a scheme such as int4-g64")
+    return _read(path)
