@@ -1,0 +1,147 @@
+"""`QuantExperts`."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from qmoe_kernels import SWIGLU, Activation, QmoeError, QuantizedTensor, Scheme, fused_moe, quantize
+from qmoe_kernels.shards import join_rows
+from qmoe_layers.weight import WeightModule, frozen
+
+
+class ExpertBank(nn.Module):
+    """Stacked experts that share their formats: the operands of one `fused_moe` call.
+
+    `members` are their numbers in the layer; by default 0, 1, 2 and so on.
+    """
+
+    slots: Tensor | None
+
+    def __init__(
+        self,
+        gate_up: QuantizedTensor | Sequence[QuantizedTensor],
+        down: QuantizedTensor,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        members: Sequence[int] | None = None,
+        quantize_activations: bool | None = None,
+    ) -> None:
+        super().__init__()
+        parts = [gate_up] if isinstance(gate_up, QuantizedTensor) else join_rows(gate_up)
+        segments = nn.ModuleList(WeightModule(part, quantize_activations) for part in parts)
+        self.gate_up: Sequence[WeightModule] = segments  # type: ignore[assignment]
+        self.down = WeightModule(down, quantize_activations)
+        self.gate_up_bias, self.down_bias = frozen(gate_up_bias), frozen(down_bias)
+        self.members = tuple(range(down.shape[0]) if members is None else members)
+        self.register_buffer("slots", None, persistent=False)
+
+    def place_in(self, num_experts: int) -> None:
+        """Set `slots[expert + 1]` to each expert's position here, or -1, unless the bank is the whole layer."""
+        if self.members != tuple(range(num_experts)):
+            self.slots = torch.full((num_experts + 2,), -1, device=self.down.packed.device)
+            self.slots[1:][list(self.members)] = torch.arange(len(self.members), device=self.slots.device)
+
+
+class QuantExperts(nn.Module):
+    """A layer's routed experts, frozen and quantized, called as transformers calls its own.
+
+    Gradients reach the hidden states and the router's weights. There is one bank, unless the experts of
+    the layer differ in format. Experts that are in no bank contribute nothing.
+    """
+
+    def __init__(
+        self,
+        banks: Sequence[ExpertBank],
+        num_experts: int,
+        activation: Activation = SWIGLU,
+        weight_on_input: bool = False,
+    ) -> None:
+        super().__init__()
+        self.banks: Sequence[ExpertBank] = nn.ModuleList(banks)  # type: ignore[assignment]
+        self.num_experts, self.activation, self.weight_on_input = num_experts, activation, weight_on_input
+        for bank in banks:
+            _check_shapes(bank, activation)
+            bank.place_in(num_experts)
+
+    @classmethod
+    def from_float(
+        cls,
+        gate_up: Tensor,
+        down: Tensor,
+        scheme: Scheme | str,
+        *,
+        down_scheme: Scheme | str | None = None,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        activation: Activation = SWIGLU,
+        weight_on_input: bool = False,
+    ) -> Self:
+        """From `gate_up` [E, 2I, H], gate first ([E, I, H] if not gated), and `down` [E, H, I]."""
+        return cls.from_quantized(
+            quantize(gate_up, scheme),
+            quantize(down, down_scheme or scheme),
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            activation=activation,
+            weight_on_input=weight_on_input,
+        )
+
+    @classmethod
+    def from_quantized(
+        cls,
+        gate_up: QuantizedTensor | Sequence[QuantizedTensor],
+        down: QuantizedTensor,
+        *,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        activation: Activation = SWIGLU,
+        weight_on_input: bool = False,
+        quantize_activations: bool | None = None,
+    ) -> Self:
+        """As `from_float`. `gate_up` may be the pair `[gate, up]`, each with its own scheme."""
+        bank = ExpertBank(gate_up, down, gate_up_bias, down_bias, None, quantize_activations)
+        return cls([bank], down.shape[0], activation, weight_on_input)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """[T, H], [T, k], [T, k] -> [T, H]. An index of -1 or `num_experts` means no expert."""
+        total = None
+        for bank in self.banks:
+            index, slots = top_k_index, bank.slots
+            if slots is not None:
+                index = slots.index_select(0, index.flatten() + 1).view(index.shape).to(index.dtype)
+            part = fused_moe(
+                hidden_states,
+                [segment.packed for segment in bank.gate_up],
+                bank.down.packed,
+                index,
+                top_k_weights,
+                gate_up_bias=bank.gate_up_bias,
+                down_bias=bank.down_bias,
+                activation=self.activation,
+                weight_on_input=self.weight_on_input,
+            )
+            total = part if total is None else total.float() + part
+        return torch.zeros_like(hidden_states) if total is None else total.to(hidden_states.dtype)
+
+    def extra_repr(self) -> str:
+        return f"num_experts={self.num_experts}, activation={self.activation.function}"
+
+
+def _check_shapes(bank: ExpertBank, activation: Activation) -> None:
+    down, first = bank.down.shape, bank.gate_up[0].shape
+    if len(down) != 3:
+        raise QmoeError(f"expected down of shape [experts, hidden, intermediate], found {list(down)}")
+    experts, hidden, intermediate = down
+    projected = intermediate * (2 if activation.gated else 1)
+    found = (*first[:-2], sum(segment.shape[-2] for segment in bank.gate_up), first[-1])
+    for name, shape, expected in (
+        ("gate_up", found, (experts, projected, hidden)),
+        ("gate_up_bias", getattr(bank.gate_up_bias, "shape", None), (experts, projected)),
+        ("down_bias", getattr(bank.down_bias, "shape", None), (experts, hidden)),
+    ):
+        if shape not in (None, expected):
+            raise QmoeError(
+                f"down of shape {list(down)} needs {name} of shape {list(expected)}, found {list(shape or ())}"
+            )

@@ -1,0 +1,31 @@
+"""The `qmoe` command: its subcommands, and how errors reach the user."""
+
+import importlib
+import importlib.util
+import sys
+
+import typer
+
+COMMANDS = ("convert", "inspect", "compare", "bench", "doctor")
+
+app = typer.Typer(
+    help="Convert, inspect and measure quantized Mixture-of-Experts models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.callback()(lambda: None)
+for command in COMMANDS:
+    if importlib.util.find_spec(f"qmoe_plugin.cli.{command}"):
+        app.command(command)(getattr(importlib.import_module(f"qmoe_plugin.cli.{command}"), command))
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, OSError) as error:
+        from qmoe_kernels import QmoeError
+
+        if not isinstance(error, QmoeError | OSError):
+            raise
+        sys.exit(f"qmoe: {error}")

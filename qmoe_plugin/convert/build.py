@@ -1,0 +1,174 @@
+"""Stored weights -> layers, for both front ends. A rank's share has the values that one rank would hold."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from qmoe_kernels import SWIGLU, Activation, QmoeError, QuantizedTensor, Scheme, quantize
+from qmoe_kernels.schemes import BLOCK_ALIGNMENT, FLOAT, ScaleCode
+from qmoe_kernels.shards import layout_of, stack, take_columns, take_rows
+from qmoe_layers import ExpertBank, QuantExperts
+from qmoe_plugin.checkpoint.stored import StoredExperts, StoredProjection, StoredWeight
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Put a tensor's name in front of the errors that lack it."""
+    try:
+        yield
+    except QmoeError as error:
+        if name in str(error):
+            raise
+        raise QmoeError(f"{name}: {error}") from None
+
+
+def split_at_blocks(length: int, block: int, rank: int, ranks: int) -> range:
+    """One rank's run of whole blocks. Earlier ranks get the spare blocks; a late one may get none."""
+    each, spare = divmod(math.ceil(length / block), ranks)
+    start, stop = ((index * each + min(index, spare)) * block for index in (rank, rank + 1))
+    return range(min(start, length), min(stop, length))
+
+
+def _widen(run: range, block: int, length: int) -> range:
+    if not block or not run:
+        return range(length)
+    return range(run.start // block * block, min(length, math.ceil(run.stop / block) * block))
+
+
+def _within(run: range, outer: range) -> range:
+    return range(run.start - outer.start, run.stop - outer.start)
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Reads weights onto a device.
+
+    Float weights whose names are in `schemes` are quantized on the way; others are cast to `dtype`.
+    Quantized weights stay as they are.
+    """
+
+    device: torch.device
+    dtype: torch.dtype
+    schemes: Mapping[str, Scheme] = field(default_factory=dict)
+    quantize_activations: bool | None = None
+
+    def scheme_of(self, stored: StoredWeight, name: str | None = None) -> Scheme:
+        """The scheme that a weight ends up in. `name` is its key in `schemes`, if not its own name."""
+        return self.schemes.get(name or stored.name, FLOAT) if stored.scheme.is_float else stored.scheme
+
+    def weight(
+        self,
+        stored: StoredWeight,
+        rows: range | None = None,
+        columns: range | None = None,
+        name: str | None = None,
+    ) -> QuantizedTensor:
+        """A matrix, or part of one."""
+        height, width = stored.shape
+        rows = range(height) if rows is None else rows
+        columns = range(width) if columns is None else columns
+        scheme = self.scheme_of(stored, name)
+        with naming(stored.name):
+            if not stored.scheme.is_float:
+                return stored.read(rows, columns).to(self.device)
+            if scheme.is_float:
+                values = stored.read(rows, columns).codes.to(self.device, self.dtype)
+                return quantize(values, FLOAT) if values.numel() else QuantizedTensor.from_float(values)
+            # Read whatever shares a scale with this part, so that every split gives the same codes.
+            whole = scheme.scale_code is ScaleCode.E4M3 or not scheme.block_n
+            read_rows = _widen(rows, 0 if whole else scheme.block_n, height)
+            read_columns = _widen(columns, 0 if whole else scheme.block_k, width)
+            wide = quantize(stored.read(read_rows, read_columns).codes.to(self.device), scheme)
+            return take_columns(take_rows(wide, _within(rows, read_rows)), _within(columns, read_columns))
+
+    def experts(
+        self,
+        stored: StoredExperts,
+        activation: Activation = SWIGLU,
+        weight_on_input: bool = False,
+        *,
+        members: Sequence[int] | None = None,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> QuantExperts:
+        """The experts numbered `members`, renumbered from 0, with one rank's share of each.
+
+        The outputs of all `ranks` add up to the whole layer's.
+        """
+        members = range(len(stored.down.weights)) if members is None else members
+        blocks = (self.scheme_of(weight, stored.down.name).block_k for weight in stored.down.weights)
+        block = math.lcm(*(size or BLOCK_ALIGNMENT for size in blocks))
+        share = split_at_blocks(stored.down.weights[0].shape[1], block, rank, ranks)
+        with naming(stored.name):
+            if activation.gated != (stored.gate is not None):
+                raise QmoeError(
+                    f"the model's experts {'need' if activation.gated else 'have no'} gate projections"
+                )
+            banks = self._banks(stored, members, share) if share else []
+            return QuantExperts(banks, len(members), activation, weight_on_input)
+
+    def _banks(self, stored: StoredExperts, members: Sequence[int], share: range) -> list[ExpertBank]:
+        inward = [projection for projection in (stored.gate, stored.up) if projection is not None]
+        loaded = [self._expert(inward, stored.down, number, share) for number in members]
+        rows = torch.stack([torch.as_tensor(chosen) for chosen, _ in loaded]) if loaded else torch.empty(0)
+        projections = [
+            _fill_input_scales(column) for column in zip(*(parts for _, parts in loaded), strict=True)
+        ]
+        del loaded
+        alike: dict[Hashable, list[int]] = defaultdict(list)
+        for position in range(len(members)):
+            alike[tuple(layout_of(projection[position]) for projection in projections)].append(position)
+
+        inward_bias = down_bias = None
+        if any(projection.bias is not None for projection in inward):
+            inward_bias = torch.cat(
+                [self._bias(part, members).gather(1, rows.to(self.device)) for part in inward], 1
+            )
+        if stored.down.bias is not None and share.start == 0:
+            down_bias = self._bias(stored.down, members)
+        banks = []
+        for positions in alike.values():
+            *gate_up, down = (stack([projection.pop(at) for at in positions]) for projection in projections)
+            biases = [None if bias is None else bias[positions] for bias in (inward_bias, down_bias)]
+            banks.append(
+                ExpertBank(gate_up, down, biases[0], biases[1], positions, self.quantize_activations)
+            )
+        return banks
+
+    def _expert(
+        self, inward: list[StoredProjection], down: StoredProjection, number: int, share: range
+    ) -> tuple[range | Tensor, list[QuantizedTensor]]:
+        """Which rows of gate and up this rank holds, and its gate, up and down."""
+        stored = down.weights[number]
+        if stored.act_order:
+            whole = self.weight(stored)
+            if whole.columns is not None and whole.stored_shape == whole.shape:
+                # Reordering gate's and up's rows instead leaves down an ordinary weight, which splits.
+                rows = whole.columns[share.start : share.stop].long().cpu()
+                parts = [
+                    take_rows(self.weight(part.weights[number], name=part.name), rows) for part in inward
+                ]
+                return rows, [*parts, take_columns(replace(whole, columns=None), share)]
+        parts = [self.weight(part.weights[number], share, name=part.name) for part in inward]
+        return share, [*parts, self.weight(stored, columns=share, name=down.name)]
+
+    def _bias(self, projection: StoredProjection, members: Sequence[int]) -> Tensor:
+        if projection.bias is None:
+            return torch.zeros(
+                len(members), projection.weights[0].shape[0], device=self.device, dtype=self.dtype
+            )
+        with naming(projection.bias.name):
+            return quantize(projection.bias.read()[list(members)].to(self.device, self.dtype), FLOAT).codes
+
+
+def _fill_input_scales(weights: Sequence[QuantizedTensor]) -> dict[int, QuantizedTensor]:
+    """By position. An expert that calibration never saw gets a zero, which asks for a dynamic scale."""
+    if any(weight.input_scale is not None for weight in weights):
+        unset = torch.zeros((), dtype=torch.float32, device=weights[0].device)
+        weights = [replace(w, input_scale=unset) if w.input_scale is None else w for w in weights]
+    return dict(enumerate(weights))
