@@ -1,0 +1,1 @@
+"""C++ SIMD kernels for the CPU."""

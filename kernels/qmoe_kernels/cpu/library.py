@@ -1,0 +1,70 @@
+"""Loads the library for this CPU's instruction set, and calls into it."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from qmoe_kernels.cpu.compiler import ISA_FLAGS, MACHINE_ISAS, library_path
+from qmoe_kernels.errors import QmoeError
+
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4}
+"""`DType` in csrc/abi.h."""
+
+_ARGUMENTS = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    # torch is loaded already, so the library binds to torch's OpenMP runtime and shares its threads.
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise QmoeError(
+            f"the CPU kernels cannot be loaded ({error}); "
+            "reinstall qmoe, or run `python -m qmoe_kernels.cpu.compiler`"
+        ) from error
+    library.qmoe_error.restype = ctypes.c_char_p
+    return library
+
+
+def supported_isas() -> list[str]:
+    """The instruction sets that this CPU runs, narrowest first."""
+    probe = _open(library_path("portable")).qmoe_supports
+    return [name for name in MACHINE_ISAS if probe(name.encode())]
+
+
+@functools.cache
+def isa() -> str:
+    """The instruction set in use: the CPU's widest, unless `QMOE_CPU_ISA` caps it."""
+    order = list(ISA_FLAGS)
+    cap = os.environ.get("QMOE_CPU_ISA") or order[-1]
+    if cap not in order:
+        raise QmoeError(f"QMOE_CPU_ISA is {cap!r}; use one of {', '.join(order)}")
+    return [name for name in supported_isas() if order.index(name) <= order.index(cap)][-1]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return _open(Path(os.environ.get("QMOE_CPU_LIBRARY") or library_path(isa())))
+
+
+def function(name: str, signature: str) -> Callable[..., None]:
+    """The C function `name`, bound on first call. It raises `QmoeError` if the function fails.
+
+    `signature` has a letter for each argument: `p` for an address or None, `i` for int64_t, `f` for float.
+    """
+
+    @functools.cache
+    def bind() -> Callable[..., int]:
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int, *(_ARGUMENTS[letter] for letter in signature))
+        return prototype((name, _library()))
+
+    def call(*arguments: object) -> None:
+        torch.get_num_threads()  # Hands torch's thread count to OpenMP, if this thread is new to torch.
+        if bind()(*arguments):
+            raise QmoeError(_library().qmoe_error().decode())
+
+    return call
