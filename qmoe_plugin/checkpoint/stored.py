@@ -42,6 +42,13 @@ class StoredWeight(Protocol):
     def scheme(self) -> Scheme: ...
 
     @property
+    def input_scheme(self) -> Scheme | None: ...
+
+    @property
+    def nbytes(self) -> int:
+        """Its size on disk, scales included."""
+
+    @property
     def act_order(self) -> bool:
         """Whether `read` may give a weight with a column map."""
 
@@ -54,11 +61,18 @@ class StoredWeight(Protocol):
 
 @dataclass(frozen=True)
 class StoredProjection:
-    """One projection of every expert in a layer. `bias` is [E, N]."""
+    """One projection of every expert in a layer.
+
+    Attributes:
+        name: `<block>.experts.gate_proj`, `up_proj` or `down_proj`.
+        bias: [E, N].
+        stored_as: the module that holds the first expert on disk, such as `<block>.experts.0.w1`.
+    """
 
     name: str
     weights: Sequence[StoredWeight]
     bias: StoredTensor | None = None
+    stored_as: str = ""
 
 
 @dataclass(frozen=True)

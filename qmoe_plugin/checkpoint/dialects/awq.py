@@ -1,0 +1,49 @@
+"""AWQ's GEMM layout, as AutoAWQ and GPTQModel write it."""
+
+import torch
+from pydantic import AliasChoices, BaseModel, Field
+
+from qmoe_kernels import QmoeError
+from qmoe_kernels.schemes import WHOLE, Shift, affine
+from qmoe_kernels.tensor import FLOAT_DTYPES
+from qmoe_plugin.checkpoint.config import Config
+from qmoe_plugin.checkpoint.dialects.base import Dialect, parse_settings
+from qmoe_plugin.checkpoint.fields import PackedOutputs
+from qmoe_plugin.checkpoint.matrix import StoredMatrix
+from qmoe_plugin.checkpoint.modules import Module
+
+_BITS = 4
+_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
+"""From the low bits up, a word holds outputs 0, 2, 4, 6, 1, 3, 5, 7. This is the inverse."""
+
+
+class _Settings(BaseModel):
+    bits: int = Field(_BITS, validation_alias=AliasChoices("bits", "w_bit"))
+    group_size: int = Field(validation_alias=AliasChoices("group_size", "q_group_size"))
+    version: str = Field("gemm", validation_alias=AliasChoices("version", "format"))
+
+
+class Awq(Dialect):
+    name = "awq"
+
+    def __init__(self, settings: Config, config: Config) -> None:
+        parsed = parse_settings(_Settings, settings)
+        if parsed.version.lower() != "gemm" or parsed.bits != _BITS:
+            raise QmoeError(f"{parsed.bits}-bit {parsed.version} AWQ is not supported; qmoe reads 4-bit gemm")
+        self._scheme = affine(_BITS, max(parsed.group_size, WHOLE), Shift.ZERO_POINT)
+
+    def holds_matrix(self, module: Module) -> bool:
+        if module.name.endswith(".act") and (scales := module.find("scales")):
+            raise QmoeError(f"{scales.name}: AWQ's scaled activations are not supported")
+        return super().holds_matrix(module)
+
+    def quantized(self, module: Module) -> StoredMatrix:
+        codes = module.matrix("qweight", torch.int32)
+        return StoredMatrix(
+            module.name,
+            (codes.shape[1] * len(_ORDER), codes.shape[0]),
+            self._scheme,
+            PackedOutputs(codes, _BITS, _ORDER),
+            scale=module.matrix("scales", *FLOAT_DTYPES).T,
+            zero=PackedOutputs(module.require("qzeros"), _BITS, _ORDER),
+        )

@@ -1,0 +1,85 @@
+"""MLX's affine, mxfp4, mxfp8 and nvfp4 modes, as mlx-lm writes them."""
+
+from typing import Literal
+
+import torch
+from pydantic import BaseModel, PositiveInt
+
+from qmoe_kernels import QmoeError, Scheme
+from qmoe_kernels.codes import E2M1_MAX, E4M3_MAX
+from qmoe_kernels.schemes import AFFINE_BITS, AFFINE_GROUPS, MXFP4, MXFP8, NVFP4, Shift, affine
+from qmoe_kernels.tensor import FLOAT_DTYPES
+from qmoe_plugin.checkpoint.config import Config
+from qmoe_plugin.checkpoint.dialects.base import parse_settings
+from qmoe_plugin.checkpoint.dialects.mlx_models import MlxModel
+from qmoe_plugin.checkpoint.matrix import Factor, StoredMatrix
+from qmoe_plugin.checkpoint.modules import Module
+from qmoe_plugin.checkpoint.raw import RawTensor
+
+_FLOAT_MODES = {"mxfp4": MXFP4, "mxfp8": MXFP8, "nvfp4": NVFP4}
+_AFFINE_SCHEMES = [affine(bits, group) for bits in AFFINE_BITS for group in AFFINE_GROUPS]
+
+
+class _Settings(BaseModel):
+    mode: Literal["affine", "mxfp4", "mxfp8", "nvfp4"] = "affine"
+    bits: PositiveInt | None = None
+    group_size: PositiveInt | None = None
+
+
+def _scheme(settings: Config) -> Scheme:
+    parsed = parse_settings(_Settings, settings)
+    if parsed.bits == 1:
+        raise QmoeError("1-bit MLX weights are not supported")
+    return _FLOAT_MODES.get(parsed.mode) or affine(parsed.bits or 4, parsed.group_size or 64)
+
+
+class Mlx(MlxModel):
+    name = "mlx"
+
+    def __init__(self, settings: Config, config: Config) -> None:
+        super().__init__(settings, config)
+        self._default = _scheme(settings)
+        # A module's entry inherits nothing from the top level.
+        self._entries = {name: _scheme(entry) for name, entry in settings.items() if isinstance(entry, dict)}
+
+    def quantized(self, module: Module) -> StoredMatrix:
+        codes, scale = (
+            module.matrix("weight", torch.uint32),
+            module.matrix("scales", torch.uint8, *FLOAT_DTYPES),
+        )
+        scheme = self._entries.get(codes.name.removesuffix(".weight")) or self._infer(module, codes, scale)
+        amax = module.find("global_scale") if scheme == NVFP4 else None
+        return StoredMatrix(
+            module.name,
+            (codes.shape[0], codes.shape[1] * 32 // scheme.bits),
+            scheme,
+            codes,
+            scale,
+            offset=module.require("biases") if scheme.shift is Shift.OFFSET else None,
+            row_scale=Factor(amax, lambda values: values / (E2M1_MAX * E4M3_MAX)) if amax else None,
+        )
+
+    def _infer(self, module: Module, codes: RawTensor, scale: RawTensor) -> Scheme:
+        """The scheme of a module with no entry: the top-level one, or the one that its shapes leave."""
+        length = codes.shape[1] * 32
+        kinds = _AFFINE_SCHEMES if scale.dtype in FLOAT_DTYPES else list(_FLOAT_MODES.values())
+        fitting = [scheme for scheme in kinds if scheme.bits * scheme.block_k * scale.shape[1] == length]
+        if self._default in fitting:
+            return self._default
+        if len(fitting) > 1:
+            widths = self._input_widths(module.name)
+            fitting = [scheme for scheme in fitting if length // scheme.bits in widths]
+        if len(fitting) != 1:
+            raise QmoeError(
+                f"{codes.name} ({codes}) and {scale.name} ({scale}) are not {self._default}, as the config "
+                "says, and their shapes do not settle another scheme; give the module an entry in `quantization`"
+            )
+        return fitting[0]
+
+    def _input_widths(self, module: str) -> list[int]:
+        config = self.text_config
+        if module.endswith("down_proj"):
+            return [value for key, value in config.items() if "intermediate_size" in key]
+        if module.endswith("o_proj") and (head := config.get("v_head_dim") or config.get("head_dim")):
+            return [head * config.get("num_attention_heads", 0)]
+        return [config.get("hidden_size", 0)]

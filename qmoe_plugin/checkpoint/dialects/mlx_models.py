@@ -1,0 +1,114 @@
+"""Undoing what mlx-lm changes in a model besides quantizing it: names, norms and latent attention."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from qmoe_kernels import QmoeError, QuantizedTensor, Scheme
+from qmoe_kernels.schemes import FLOAT
+from qmoe_kernels.shards import take_columns, take_rows
+from qmoe_plugin.checkpoint.config import Config, text_config
+from qmoe_plugin.checkpoint.dialects.base import Dialect
+from qmoe_plugin.checkpoint.experts import unstack
+from qmoe_plugin.checkpoint.matrix import StoredMatrix
+from qmoe_plugin.checkpoint.modules import Module
+from qmoe_plugin.checkpoint.raw import DerivedTensor, RawTensor
+from qmoe_plugin.checkpoint.stored import StoredTensor, StoredWeight
+
+_QWEN_NORMS = r"(input_layernorm|post_attention_layernorm|model\.norm|\.q_norm|\.k_norm)\.weight$"
+_SHIFTED_NORMS = {"qwen3_next": _QWEN_NORMS, "qwen3_5": _QWEN_NORMS, "step3p5": r"norm.*\.weight$"}
+"""By the start of `model_type`: the norms that are stored with 1 added."""
+
+_RENAMES = {
+    "qwen3_5": {
+        "language_model.model.": "model.language_model.",
+        "language_model.lm_head.": "lm_head.",
+        "vision_tower.": "model.visual.",
+    },
+    "step3p5": {
+        ".mlp.switch_mlp.": ".moe.",
+        ".mlp.gate.gate.": ".moe.gate.",
+        ".mlp.gate.router_bias": ".moe.router_bias",
+        ".mlp.share_expert.": ".share_expert.",
+    },
+}
+
+
+@dataclass(frozen=True)
+class _LatentProjection:
+    """`kv_b_proj`, from each head's `embed_q` [rank, nope] and `unembed_out` [value, rank].
+
+    The groups of `embed_q` run down the columns of `kv_b_proj`, which no scheme can express. So it is
+    read as float32, which keeps the values exact.
+    """
+
+    name: str
+    heads: list[tuple[StoredMatrix, StoredMatrix]]
+    scheme: Scheme = FLOAT
+    input_scheme: Scheme | None = None
+    act_order: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        keys, values = self.heads[0]
+        return len(self.heads) * (keys.shape[1] + values.shape[0]), values.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(keys.nbytes + values.nbytes for keys, values in self.heads)
+
+    def read(self, rows: range | None = None, columns: range | None = None) -> QuantizedTensor:
+        parts = [(keys.read().dequantize().T, values.read().dequantize()) for keys, values in self.heads]
+        weight = QuantizedTensor.from_float(torch.cat([part for head in parts for part in head]))
+        weight = weight if rows is None else take_rows(weight, rows)
+        return weight if columns is None else take_columns(weight, columns)
+
+
+class MlxModel(Dialect):
+    """A model saved by mlx-lm. On its own, one that was left in float."""
+
+    def __init__(self, settings: Config, config: Config) -> None:
+        self.text_config = text_config(config)
+        family = str(config.get("model_type"))
+        self._renames = next((names for key, names in _RENAMES.items() if family.startswith(key)), {})
+        self._norms = next((norms for key, norms in _SHIFTED_NORMS.items() if family.startswith(key)), None)
+
+    def rename(self, name: str) -> str:
+        for theirs, ours in self._renames.items():
+            name = name.replace(theirs, ours)
+        return name
+
+    def restore(self, modules: list[Module]) -> tuple[list[Module], dict[str, StoredWeight]]:
+        # A float checkpoint of these families has none of these signs, and MLX shifts it when it loads.
+        if not any("switch_mlp" in p.name or _is_swapped(p) for m in modules for p in m.parts.values()):
+            self._norms = None
+        by_name, weights = {module.name: module for module in modules}, {}
+        for attention in sorted({m.name.rpartition(".")[0] for m in modules if _is_latent(m)}):
+            halves = []
+            for name in (f"{attention}.embed_q", f"{attention}.unembed_out"):
+                if name not in by_name:
+                    raise QmoeError(f"{name}.weight is missing")
+                halves.append([self.describe_expert(head) for head in unstack(by_name.pop(name))])
+            keys, values = halves
+            if len(keys) != len(values) or keys[0].shape[0] != values[0].shape[1]:
+                raise QmoeError(f"{attention}: embed_q and unembed_out differ in heads or in latent rank")
+            name = f"{attention}.kv_b_proj"
+            weights[name] = _LatentProjection(name, list(zip(keys, values, strict=True)))
+        return list(by_name.values()), dict(weights)
+
+    def restore_tensor(self, name: str, tensor: RawTensor) -> StoredTensor:
+        if _is_swapped(tensor):
+            tensor = tensor.view(lambda layout: layout.mT)
+        elif self._norms and re.search(self._norms, name) and "visual" not in name:
+            return DerivedTensor(name, tensor.shape, torch.float32, lambda: tensor.read().float() - 1)
+        return super().restore_tensor(name, tensor)
+
+
+def _is_latent(module: Module) -> bool:
+    return module.name.endswith((".embed_q", ".unembed_out"))
+
+
+def _is_swapped(tensor: RawTensor) -> bool:
+    """MLX keeps a depthwise convolution as [channels, width, 1], and torch as [channels, 1, width]."""
+    return tensor.name.endswith("conv1d.weight") and len(tensor.shape) == 3 and tensor.shape[-1] == 1

@@ -1,0 +1,99 @@
+"""NVIDIA's ModelOpt."""
+
+import re
+
+import torch
+from pydantic import BaseModel
+
+from qmoe_kernels import QmoeError, Scheme
+from qmoe_kernels.schemes import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, MXFP8, NVFP4
+from qmoe_plugin.checkpoint.config import Config
+from qmoe_plugin.checkpoint.dialects.base import Dialect, parse_settings
+from qmoe_plugin.checkpoint.dialects.minifloat import minifloat_matrix, optional_factor, unblocked_fp8
+from qmoe_plugin.checkpoint.matrix import E8M0_DTYPES, StoredMatrix
+from qmoe_plugin.checkpoint.modules import Module
+from qmoe_plugin.checkpoint.raw import RawTensor
+
+_ALGORITHMS: dict[str, tuple[Scheme, Scheme | None]] = {
+    "FP8": (FP8_TENSOR, FP8_TENSOR),
+    "FP8_PER_CHANNEL_PER_TOKEN": (FP8_CHANNEL, FP8_CHANNEL),
+    "FP8_PB_WO": (FP8_BLOCK, None),
+    "NVFP4": (NVFP4, NVFP4),
+    "W4A16_NVFP4": (NVFP4, None),
+    "MXFP8": (MXFP8, MXFP8),
+}
+"""The schemes of the weights and of the activations."""
+
+
+class _Layer(BaseModel):
+    quant_algo: str | None = None
+    weight_scale_encoding: object = None
+
+
+class _Settings(_Layer):
+    quantized_layers: dict[str, _Layer] | None = None
+
+
+class ModelOpt(Dialect):
+    name = "modelopt"
+
+    def __init__(self, settings: Config, config: Config) -> None:
+        parsed = parse_settings(_Settings, settings.get("quantization", settings))
+        layers = parsed.quantized_layers or {}
+        self._default = _schemes(parsed)
+        self._layers = {_without_prefix(name): _schemes(layer) for name, layer in layers.items()}
+
+    def quantized(self, module: Module) -> StoredMatrix:
+        codes, scale = (
+            module.matrix("weight", torch.float8_e4m3fn, torch.uint8),
+            module.require("weight_scale"),
+        )
+        input_scale, scheme = module.find("input_scale"), _stored_scheme(codes, scale)
+        if len(scale.shape) == 4:
+            scale = scale.view(lambda layout: layout.squeeze(1, 3))
+        declared, input_scheme = self._declared(module.name)
+        if declared != scheme:
+            input_scheme = scheme if input_scale and scheme in (FP8_TENSOR, NVFP4) else None
+        return minifloat_matrix(
+            module.name,
+            scheme,
+            codes,
+            scale,
+            row_scale=optional_factor(module.require("weight_scale_2") if scheme == NVFP4 else None),
+            input_scheme=input_scheme,
+            input_scale=optional_factor(input_scale),
+        )
+
+    def _declared(self, module: str) -> tuple[Scheme | None, Scheme | None]:
+        """The entry for the module or the nearest one above it, as a key may name all experts."""
+        name = _without_prefix(module)
+        while name and name not in self._layers:
+            name = name.rpartition(".")[0]
+        return self._layers.get(name, self._default)
+
+
+def _without_prefix(name: str) -> str:
+    return re.sub(r"^(model\.|language_model\.)+", "", name)
+
+
+def _schemes(layer: _Layer) -> tuple[Scheme | None, Scheme | None]:
+    if layer.weight_scale_encoding is not None:
+        raise QmoeError(
+            f"ModelOpt's `weight_scale_encoding` ({layer.weight_scale_encoding}) is not supported"
+        )
+    algorithm = (layer.quant_algo or "").upper()
+    if algorithm not in ("", "MIXED_PRECISION", *_ALGORITHMS):
+        cause = ", as it scales inputs by `pre_quant_scale`" if re.search("AWQ|SVD|_SQ", algorithm) else ""
+        raise QmoeError(
+            f"ModelOpt's {algorithm} is not supported{cause}; qmoe reads {', '.join(_ALGORITHMS)}"
+        )
+    return _ALGORITHMS.get(algorithm, (None, None))
+
+
+def _stored_scheme(codes: RawTensor, scale: RawTensor) -> Scheme:
+    if codes.dtype == torch.uint8:
+        return NVFP4
+    if scale.dtype in E8M0_DTYPES:
+        return MXFP8
+    per_channel = scale.shape == (codes.shape[0], 1)
+    return FP8_BLOCK if len(scale.shape) > 1 and not per_channel else unblocked_fp8(scale)

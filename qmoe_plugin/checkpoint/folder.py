@@ -1,0 +1,94 @@
+"""Which files of a folder hold the model's tensors."""
+
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path, PurePosixPath
+
+from qmoe_kernels import QmoeError
+from qmoe_plugin.checkpoint.config import read_json
+from qmoe_plugin.checkpoint.headers import Header, read_header
+
+INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_NUMBERED = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.safetensors")
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """Tensor name -> shard name. Empty if there is no index."""
+    path = folder / INDEX
+    if not (path.exists() or path.is_symlink()):
+        return {}
+    index = read_json(path).get("weight_map")
+    if not index or not isinstance(index, dict) or not all(isinstance(x, str) for x in index.values()):
+        raise QmoeError(f"{path} needs a `weight_map` from tensor names to file names")
+    for name in set(index.values()):
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
+            raise QmoeError(f"{path} names {name!r}, which is outside the checkpoint's folder")
+    return index
+
+
+def shard_names(label: str, index: dict[str, str], files: Collection[str]) -> list[str]:
+    """The shards that the index names or, with no index, those among `files`."""
+    if index:
+        return sorted(set(index.values()))
+    if _SINGLE in files:
+        return [_SINGLE]
+    names = {
+        name for name in files if name.endswith(".safetensors") and not name.startswith((".", "adapter"))
+    }
+    if not names:
+        pickles = sorted(name for name in files if name.endswith(_PICKLES))
+        hint = (
+            f"; {pickles[0]} is a pickle, which qmoe never loads: save it as safetensors" if pickles else ""
+        )
+        raise QmoeError(f"{label} has no .safetensors file{hint}")
+    for stem, count in {match.group(1, 3) for match in map(_NUMBERED.fullmatch, names) if match}:
+        first = 0 if f"{stem}-00000-of-{count}.safetensors" in names else 1
+        names |= {f"{stem}-{first + number:05}-of-{count}.safetensors" for number in range(int(count))}
+    return sorted(names)
+
+
+def merge_headers(names: list[str], index: dict[str, str], header_of: Callable[[str], Header]) -> Header:
+    """The tensors of all shards. Where two shards hold one name, the index decides."""
+    tensors, homes, framework = {}, {}, None
+    for shard in names:
+        header = header_of(shard)
+        framework = framework or header.framework
+        for name, tensor in header.tensors.items():
+            if index.get(name, shard) != shard:
+                continue
+            if name in homes:
+                raise QmoeError(f"{name} is in both {homes[name]} and {shard}; remove the stale file")
+            tensors[name], homes[name] = tensor, shard
+    for name, shard in index.items():
+        if name not in tensors:
+            raise QmoeError(f"{name} is missing: {INDEX} puts it in {shard}, which does not hold it")
+    return Header(tensors, framework)
+
+
+def read_headers(folder: Path) -> Header:
+    """The tensors of the checkpoint in a local folder."""
+    index, roots = read_index(folder), _allowed_roots(folder.resolve())
+
+    def header_of(name: str) -> Header:
+        path = folder / name
+        if not path.is_file():
+            raise QmoeError(f"{path} is missing, though {INDEX if index else 'the numbering'} names it")
+        if index and not any(path.resolve().is_relative_to(root) for root in roots):
+            raise QmoeError(
+                f"{path} links to {path.resolve()}, which is outside the checkpoint's folder; "
+                "copy or hard-link the file instead"
+            )
+        return read_header(path)
+
+    files = [path.name for path in folder.iterdir()]
+    return merge_headers(shard_names(str(folder), index, files), index, header_of)
+
+
+def _allowed_roots(folder: Path) -> list[Path]:
+    """The folder and, for a snapshot in the hub's cache, the stores that its files link to."""
+    repos = [
+        p.parent for p in folder.parents if p.name == "snapshots" and p.parent.name.startswith("models--")
+    ]
+    return [folder, *((base / "blobs").resolve() for repo in repos for base in (repo, repo.parent))]

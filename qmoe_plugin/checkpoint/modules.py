@@ -1,0 +1,71 @@
+"""Stored tensors, grouped by the module that they belong to."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import torch
+
+from qmoe_kernels import QmoeError
+from qmoe_plugin.checkpoint.raw import RawTensor
+
+_STACKED_PARAMETER = re.compile(r"(.*\.experts\.(?:gate_up|gate|up|down)_proj)(?:_(\w+))?")
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    """A module's tensors by suffix: `weight`, `weight_scale`, `bias`.
+
+    Stacked experts are bare parameters, and join their suffixes to the name with an underscore.
+    """
+
+    name: str
+    parts: dict[str, RawTensor]
+    separator: str = "."
+
+    def find(self, *suffixes: str) -> RawTensor | None:
+        """The tensor that goes by one of these names, if any."""
+        found = [self.parts[suffix] for suffix in suffixes if suffix in self.parts]
+        if len(found) > 1:
+            raise QmoeError(f"{found[0].name} and {found[1].name} are both present; expected only one")
+        return found[0] if found else None
+
+    def require(self, *suffixes: str) -> RawTensor:
+        found = self.find(*suffixes)
+        if found is None:
+            present = ", ".join(f"{suffix} ({part})" for suffix, part in self.parts.items())
+            raise QmoeError(f"{self.name}{self.separator}{suffixes[0]} is missing; the module has {present}")
+        return found
+
+    def matrix(self, suffix: str, *dtypes: torch.dtype) -> RawTensor:
+        """A tensor that must have two axes and one of these dtypes."""
+        return expect(self.require(suffix), dtypes, (None, None))
+
+
+def expect(tensor: RawTensor, dtypes: Collection[torch.dtype], shape: tuple[int | None, ...]) -> RawTensor:
+    """The tensor, once it is known to have one of the dtypes and the shape, in which None is any length."""
+    found = tensor.shape
+    if (
+        tensor.dtype not in dtypes
+        or len(found) != len(shape)
+        or any(wanted not in (None, length) for wanted, length in zip(shape, found, strict=True))
+    ):
+        kinds = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        lengths = ", ".join("*" if length is None else str(length) for length in shape)
+        raise QmoeError(f"{tensor.name}: expected {kinds} [{lengths}], found {tensor}")
+    return tensor
+
+
+def group_modules(tensors: Iterable[tuple[str, RawTensor]]) -> list[Module]:
+    modules: dict[str, Module] = {}
+    for name, tensor in tensors:
+        if match := _STACKED_PARAMETER.fullmatch(name):
+            module, separator, suffix = match[1], "_", match[2] or "weight"
+        else:
+            module, separator, suffix = name.rpartition(".")
+        if module not in modules:
+            modules[module] = Module(module, {}, separator)
+        if other := modules[module].parts.get(suffix):
+            raise QmoeError(f"{other.name} and {tensor.name} are both present; expected only one")
+        modules[module].parts[suffix] = tensor
+    return list(modules.values())

@@ -1,0 +1,100 @@
+"""Opening a checkpoint: from headers alone to its weights, experts and other tensors."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from torch import Tensor
+
+from qmoe_kernels import QmoeError
+from qmoe_plugin.checkpoint.config import Config, read_config, without_quantization
+from qmoe_plugin.checkpoint.dialects import detect_dialect
+from qmoe_plugin.checkpoint.experts import describe_experts, split_experts
+from qmoe_plugin.checkpoint.folder import read_headers
+from qmoe_plugin.checkpoint.headers import Header
+from qmoe_plugin.checkpoint.hub import HubRepository
+from qmoe_plugin.checkpoint.modules import group_modules
+from qmoe_plugin.checkpoint.raw import RawTensor
+from qmoe_plugin.checkpoint.stored import StoredExperts, StoredTensor, StoredWeight
+
+
+@dataclass(frozen=True, repr=False)
+class Checkpoint:
+    """A model's tensors, under the names and with the values of a float checkpoint of its family.
+
+    Attributes:
+        folder: None for tensors in memory.
+        config: `config.json`. Settings that a producer keeps in a side file are under `quantization_config`.
+        dialect: `float`, or the name of the quantized format.
+        weights: every matrix other than routed experts, by module name.
+        experts: each layer's routed experts, by `<block>.experts`.
+        tensors: everything else, by full name.
+        raw: every tensor as the files hold it.
+    """
+
+    folder: Path | None
+    config: Config
+    dialect: str
+    raw: Mapping[str, RawTensor]
+    weights: dict[str, StoredWeight] = field(default_factory=dict)
+    experts: dict[str, StoredExperts] = field(default_factory=dict)
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)
+
+    @property
+    def float_config(self) -> Config:
+        """The config without its quantization settings."""
+        return without_quantization(self.config)
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the config and of every tensor's name, dtype and shape, but not of their values."""
+        headers = {name: str(tensor) for name, tensor in self.raw.items()}
+        content = json.dumps([self.config, headers], sort_keys=True, default=str)
+        return hashlib.sha256(content.encode()).hexdigest()
+
+
+def open_checkpoint(
+    path_or_id: str | os.PathLike[str], revision: str | None = None, cache_dir: str | Path | None = None
+) -> Checkpoint:
+    """The checkpoint in a folder, or on the hub. Only headers are read."""
+    folder = Path(path_or_id).expanduser()
+    if folder.is_file():
+        raise QmoeError(f"{folder} is a file; give the folder that holds config.json")
+    if not folder.is_dir():
+        if not isinstance(path_or_id, str) or path_or_id.startswith(("/", ".", "~")):
+            raise QmoeError(f"the folder {folder} does not exist")
+        repository = HubRepository(path_or_id, revision, cache_dir)
+        folder = repository.folder
+        detect_dialect(read_config(folder))  # Refuse what is unsupported before the long download.
+        repository.download_weights()
+    folder = folder.absolute()
+    return _describe(folder, read_config(folder), read_headers(folder))
+
+
+def checkpoint_from_tensors(config: Config, tensors: Mapping[str, Tensor]) -> Checkpoint:
+    """The checkpoint that these tensors, named as on disk, would be. Reads copy them to the CPU."""
+    raw = {name: RawTensor(name, tensor.detach()) for name, tensor in tensors.items()}
+    return _describe(None, config, Header(raw, None))
+
+
+def _describe(folder: Path | None, config: Config, header: Header) -> Checkpoint:
+    dialect = detect_dialect(config, header)
+    checkpoint = Checkpoint(folder, config, dialect.name, header.tensors)
+    modules = group_modules((dialect.rename(name), tensor) for name, tensor in header.tensors.items())
+    modules, restored_weights = dialect.restore(modules)
+    checkpoint.weights.update(restored_weights)
+    blocks, modules = split_experts(modules)
+    for block in blocks:
+        checkpoint.experts[block.name] = describe_experts(block, dialect.describe_expert, config)
+    for module in modules:
+        others = module.parts
+        if dialect.holds_matrix(module):
+            checkpoint.weights[module.name], others = dialect.describe(module)
+        for suffix, part in others.items():
+            name = f"{module.name}{module.separator}{suffix}"
+            checkpoint.tensors[name] = dialect.restore_tensor(name, part)
+    return checkpoint
