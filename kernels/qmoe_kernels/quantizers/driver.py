@@ -1,26 +1,48 @@
 """Quantize a weight a few rows at a time, so that working memory stays small."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qmoe_kernels.codes import E4M3_MAX, pack_bits
+from qmoe_kernels.codes import E4M3_MAX
 from qmoe_kernels.errors import QmoeError
-from qmoe_kernels.quantizers.rounding import TINY, largest_element, round_blocks
-from qmoe_kernels.schemes import ScaleCode, Scheme, get_scheme
+from qmoe_kernels.quantizers.feedback import InputMoments, round_with_feedback
+from qmoe_kernels.quantizers.loops import loops_for
+from qmoe_kernels.quantizers.rounding import TINY, has_tensor_scale, largest_element, round_up
+from qmoe_kernels.quantizers.search import choose_levels
+from qmoe_kernels.schemes import Element, ScaleCode, Scheme, get_scheme
 from qmoe_kernels.tensor import FLOAT_DTYPES, QuantizedTensor
 
-_CHUNK = {"cpu": 1 << 19}
-_DEVICE_CHUNK = 1 << 25
+_CPU_CHUNK = 1 << 19
+_LARGE_CHUNK = 1 << 24
+_UNSCALED_BLOCK = 128
 
 
 @torch.no_grad()
-def quantize(weight: Tensor, scheme: Scheme | str) -> QuantizedTensor:
-    """Quantize [..., N, K] on its device. Each matrix gets its own tensor-wide scale.
+def quantize(
+    weight: Tensor,
+    scheme: Scheme | str,
+    *,
+    search: bool = False,
+    importance: Tensor | None = None,
+    inputs: InputMoments | None = None,
+    scale_dtype: torch.dtype | None = None,
+    peak: float | None = None,
+) -> QuantizedTensor:
+    """Quantize [..., N, K] on its device. By default, a block's scale follows from its extremes.
 
-    Affine scales and offsets have the weight's dtype; other float scales are float32.
+    Args:
+        search: search each block's scale for the least squared error.
+        importance: [K], what the error of each column costs in that search, which it turns on. The mean
+            square of each input suits.
+        inputs: make up for each column's error in the others, for the least error on such inputs.
+        scale_dtype: the precision of float scales and offsets. By default, integer schemes have the
+            weight's dtype and the others float32.
+        peak: the magnitude that a tensor-wide scale is set for, so that several weights can share one.
+            By default each matrix has its own.
     """
     scheme = get_scheme(scheme)
     if weight.dtype == torch.float64:
@@ -32,10 +54,16 @@ def quantize(weight: Tensor, scheme: Scheme | str) -> QuantizedTensor:
     check_finite(weight)
     if scheme.is_float:
         return QuantizedTensor.from_float(weight)
+    if inputs is not None and (importance is not None or len(inputs.moments) != weight.shape[-1]):
+        raise QmoeError(
+            f"`inputs` must describe {weight.shape[-1]} inputs, and takes the place of `importance`"
+        )
+    importance = _column_costs(weight, importance) if search or importance is not None else None
+    dtype = scale_dtype or (weight.dtype if scheme.element is Element.UINT else torch.float32)
     fields: dict[str, Tensor] = {}
     lead = weight.shape[:-2]
     for index, matrix in enumerate(weight.reshape(-1, *weight.shape[-2:])):
-        for name, tensor in _quantize_matrix(matrix, scheme).items():
+        for name, tensor in _quantize_matrix(matrix, scheme, dtype, peak, importance, inputs).items():
             if name not in fields:
                 fields[name] = tensor.new_empty((*lead, *tensor.shape))
             fields[name].view(-1, *tensor.shape)[index] = tensor
@@ -44,7 +72,8 @@ def quantize(weight: Tensor, scheme: Scheme | str) -> QuantizedTensor:
 
 def check_finite(weight: Tensor) -> None:
     """Refuse a tensor that holds NaN or infinity, saying where."""
-    if weight.numel() == 0 or all(extreme.isfinite() for extreme in weight.aminmax()):
+    # Either would make the sum so too, and a sum is the fastest pass there is.
+    if weight.sum().isfinite() or all(extreme.isfinite() for extreme in weight.aminmax()):
         return
     flat = int((~weight.isfinite()).flatten().view(torch.uint8).argmax())
     index = [int(axis) for axis in torch.unravel_index(torch.tensor(flat), weight.shape)]
@@ -52,36 +81,77 @@ def check_finite(weight: Tensor) -> None:
     raise QmoeError(f"the weight holds {found} at index {index}; only finite weights can be used")
 
 
-def _row_scale(matrix: Tensor, scheme: Scheme) -> Tensor | None:
+def _column_costs(weight: Tensor, importance: Tensor | None) -> Tensor:
+    width = weight.shape[-1]
+    if importance is None:
+        return torch.ones(width, dtype=torch.float32, device=weight.device)
+    if importance.shape != (width,) or not (importance.isfinite() & (importance >= 0)).all():
+        raise QmoeError(f"importance must be {width} finite values, none negative, one for each column")
+    costs = importance.to(weight.device, torch.float32)
+    # A column that nothing was seen to use must not be free to take any value.
+    return (costs / costs.max().clamp(min=TINY)).clamp_(min=1e-6)
+
+
+def _row_scale(matrix: Tensor, scheme: Scheme, dtype: torch.dtype, peak: float | None) -> Tensor | None:
     if scheme.scale_code not in (ScaleCode.NONE, ScaleCode.E4M3):
         return None
-    peak = torch.maximum(-matrix.amin(-1), matrix.amax(-1)).float()
+    if peak is not None and has_tensor_scale(scheme):
+        peaks = torch.full((1,), peak, dtype=torch.float32, device=matrix.device)
+    else:
+        peaks = torch.cat([torch.maximum(-rows.amin(-1), rows.amax(-1)) for rows in _chunks(matrix, 1)])
+        peaks = peaks.max() if has_tensor_scale(scheme) else peaks
     if scheme.scale_code is ScaleCode.E4M3:
-        peak = peak.max().expand(len(matrix)) / E4M3_MAX
-    elif not scheme.block_n:
-        peak = peak.max().expand(len(matrix))
-    return (peak / largest_element(scheme)).clamp(min=TINY)
+        peaks, dtype = peaks / E4M3_MAX, torch.float32
+    return round_up(peaks / largest_element(scheme), dtype).expand(len(matrix))
 
 
-def _quantize_matrix(matrix: Tensor, scheme: Scheme) -> dict[str, Tensor]:
+def _chunks(matrix: Tensor, block_n: int, large: bool = False) -> Iterator[Tensor]:
+    size = _CPU_CHUNK if matrix.is_cpu and not large else _LARGE_CHUNK
+    return (rows.float() for rows in matrix.split(block_n * math.ceil(size / (block_n * matrix.shape[1]))))
+
+
+def _quantize_matrix(
+    matrix: Tensor,
+    scheme: Scheme,
+    dtype: torch.dtype,
+    peak: float | None,
+    importance: Tensor | None,
+    inputs: InputMoments | None,
+) -> dict[str, Tensor]:
     rows, width = matrix.shape
-    row_scale = _row_scale(matrix, scheme)
-    block_n = 1 if scheme.scale_code is ScaleCode.NONE else scheme.block_n or rows
-    block_k = scheme.block_k or width
-    step = block_n * math.ceil(_CHUNK.get(matrix.device.type, _DEVICE_CHUNK) / (block_n * width))
-    pieces = []
-    for start in range(0, rows, step):
-        chunk = matrix[start : start + step].float()
-        if row_scale is not None:
-            chunk = chunk / row_scale[start : start + step, None]
+    row_scale = _row_scale(matrix, scheme, dtype, peak)
+    unscaled = scheme.scale_code is ScaleCode.NONE
+    block_n = 1 if unscaled else scheme.block_n or rows
+    block_k = scheme.block_k or (_UNSCALED_BLOCK if unscaled else width)
+    if importance is not None:
+        importance = F.pad(importance, (0, -width % block_k)).view(-1, block_k)
+    pieces, start = [], 0
+    for chunk in _chunks(matrix, block_n, large=inputs is not None):
         height = len(chunk)
+        if row_scale is not None:
+            chunk = chunk / row_scale[start : start + height, None]
         if height % block_n or width % block_k:
             # Repeating the edge leaves a partial block's extremes as they are.
             chunk = F.pad(chunk[None], (0, -width % block_k, 0, -height % block_n), mode="replicate")[0]
-        tiles = chunk.unflatten(0, (-1, block_n)).unflatten(2, (-1, block_k)).transpose(1, 2)
-        fields = round_blocks(tiles.flatten(2), scheme, matrix.dtype)
-        codes = fields.pop("codes").reshape(tiles.shape).transpose(1, 2).reshape(chunk.shape)
-        piece = {name: tensor[..., 0] for name, tensor in fields.items()}
-        pieces.append(piece | {"codes": pack_bits(codes[:height, :width], scheme.bits)})
+        blocks = chunk.contiguous().unflatten(1, (-1, block_k))
+        if inputs is None:
+            levels = choose_levels(blocks, scheme, dtype, importance)
+        else:
+            blocks, levels = round_with_feedback(blocks, scheme, dtype, inputs)
+        piece = {
+            name: tensor.view(len(blocks), -1)[::block_n]
+            for name, tensor in levels.fields(scheme, dtype).items()
+        }
+        codes = loops_for(blocks).encode_rows(blocks.flatten(0, 1), levels, scheme, len(blocks))
+        pieces.append(piece | {"codes": _trim(codes[:height], scheme, width)})
+        start += height
     joined = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
     return joined if row_scale is None else joined | {"row_scale": row_scale}
+
+
+def _trim(codes: Tensor, scheme: Scheme, width: int) -> Tensor:
+    """Cut the padding off each row's bit stream."""
+    codes = codes[:, : scheme.row_bytes(width)]
+    if spare := -width * scheme.bits % 8:
+        codes[:, -1] &= 0xFF >> spare
+    return codes

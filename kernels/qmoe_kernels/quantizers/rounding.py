@@ -1,12 +1,11 @@
-"""Plain rounding: each block's scale follows from its extremes.
-
-A rule takes float32 blocks [..., block size] and gives one code to a byte, and per-block tensors [..., 1].
-"""
+"""Plain rounding: each block's levels follow from its extremes."""
 
 import torch
 from torch import Tensor
 
-from qmoe_kernels.codes import E2M1_MAX, E4M3_MAX, decode_scales, encode_e2m1, encode_e4m3
+from qmoe_kernels.codes import E2M1_MAX, E4M3_MAX, decode_scales, encode_e4m3
+from qmoe_kernels.quantizers import loops
+from qmoe_kernels.quantizers.levels import Levels
 from qmoe_kernels.schemes import Element, ScaleCode, Scheme, Shift
 
 TINY = torch.finfo(torch.float32).tiny
@@ -16,58 +15,56 @@ def largest_element(scheme: Scheme) -> float:
     return E2M1_MAX if scheme.element is Element.E2M1 else E4M3_MAX
 
 
+def has_tensor_scale(scheme: Scheme) -> bool:
+    """Whether one scale serves the whole matrix, alone or above the blocks' own."""
+    return scheme.scale_code is ScaleCode.E4M3 or (scheme.scale_code is ScaleCode.NONE and not scheme.block_n)
+
+
 def round_blocks(blocks: Tensor, scheme: Scheme, scale_dtype: torch.dtype) -> dict[str, Tensor]:
-    """The fields `codes`, and `scale`, `zero` and `offset` as far as the scheme has them."""
+    """float32 [..., block size] -> `codes`, one to a byte, and the scheme's per-block fields [..., 1]."""
+    levels = plain_levels(*loops.extremes(blocks), scheme, scale_dtype)
+    return levels.fields(scheme, scale_dtype) | {"codes": loops.encode(blocks, levels, scheme)}
+
+
+def plain_levels(low: Tensor, high: Tensor, scheme: Scheme, dtype: torch.dtype) -> Levels:
+    """Levels that reach from `low` to `high`. No scale is zero. `dtype` is that of float scales."""
     if scheme.shift is Shift.OFFSET:
-        return _round_with_offset(blocks, scheme.bits, scale_dtype)
+        return _offset_levels(low, high, scheme.bits)
     if scheme.element is Element.UINT:
-        return _round_with_zero(blocks, scheme, scale_dtype)
-    encode = encode_e2m1 if scheme.element is Element.E2M1 else encode_e4m3
+        return _integer_levels(low.clamp(max=0), high.clamp(min=0), scheme, dtype)
     if scheme.scale_code is ScaleCode.NONE:
-        return {"codes": encode(blocks)}
-    scale = _encode_scale(blocks.abs().amax(-1, keepdim=True) / largest_element(scheme), scheme.scale_code)
-    return {"codes": encode(blocks / decode_scales(scale, scheme.scale_code)), "scale": scale}
-
-
-def _encode_scale(wanted: Tensor, code: ScaleCode) -> Tensor:
-    """Never zero, so that dividing by it is safe."""
-    if code is ScaleCode.E4M3:
-        return encode_e4m3(wanted).clamp_(min=1)
-    if code is ScaleCode.E8M0:
+        return Levels.of(torch.ones_like(low))
+    wanted = torch.maximum(-low, high) / largest_element(scheme)
+    if scheme.scale_code is ScaleCode.E4M3:
+        return Levels.of(decode_scales(encode_e4m3(wanted).clamp_(min=1), ScaleCode.E4M3))
+    if scheme.scale_code is ScaleCode.E8M0:
         # The next power of two up, so that nothing saturates.
-        return ((wanted.clamp(min=TINY).view(torch.int32) + (2**23 - 1)) >> 23).to(torch.uint8)
-    return wanted.clamp(min=TINY)
+        bits = wanted.clamp_(min=TINY).view(torch.int32)
+        return Levels.of(((bits + (2**23 - 1)) & -(2**23)).view(torch.float32))
+    return Levels.of(round_up(wanted, dtype))
 
 
-def _round_with_offset(blocks: Tensor, bits: int, dtype: torch.dtype) -> dict[str, Tensor]:
+def round_up(wanted: Tensor, dtype: torch.dtype) -> Tensor:
+    """The least positive value of `dtype` that is no smaller, as float32. A smaller scale would clip."""
+    wanted = wanted.clamp(min=max(torch.finfo(dtype).tiny * torch.finfo(dtype).eps, TINY))
+    scale = wanted.to(dtype)
+    return torch.where(scale < wanted, torch.nextafter(scale, scale * 2), scale).float()
+
+
+def _offset_levels(low: Tensor, high: Tensor, bits: int) -> Levels:
     """MLX's rule, bit for bit: code 0 is the extreme of larger magnitude, and zero lies on the grid."""
-    top = 2**bits - 1
-    low, high = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
-    step = ((high - low) / top).clamp_(min=1e-7)
+    step = ((high - low) / (2**bits - 1)).clamp_(min=1e-7)
     from_low = low.abs() > high.abs()
     anchor, scale = torch.where(from_low, low, high), torch.where(from_low, step, -step)
     steps = (anchor / scale).round_()
-    scale, offset = torch.where(steps != 0, anchor / steps, scale), torch.where(steps != 0, anchor, 0.0)
-    codes = (blocks - offset).div_(scale).round_().clamp_(0, top)
-    return {"codes": _to_bytes(codes), "scale": scale.to(dtype), "offset": offset.to(dtype)}
+    moved = steps != 0
+    return Levels.of(torch.where(moved, anchor / steps, scale), torch.where(moved, anchor, 0.0))
 
 
-def _round_with_zero(blocks: Tensor, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
+def _integer_levels(low: Tensor, high: Tensor, scheme: Scheme, dtype: torch.dtype) -> Levels:
     top = 2**scheme.bits - 1
-    low, high = blocks.amin(-1, keepdim=True).clamp_(max=0), blocks.amax(-1, keepdim=True).clamp_(min=0)
-    symmetric = scheme.shift is Shift.SYMMETRIC
-    wanted = torch.maximum(-low, high) / (top / 2) if symmetric else high / top - low / top
-    least = max(torch.finfo(dtype).tiny * torch.finfo(dtype).eps, TINY)
-    scale = wanted.clamp_(min=least).to(dtype)
-    # A scale rounded down would clip the extremes of wide codes.
-    scale = torch.where(scale < wanted, torch.nextafter(scale, scale * 2), scale)
-    zero = (
-        torch.full_like(low, 2 ** (scheme.bits - 1)) if symmetric else (-low / scale).round_().clamp_(0, top)
-    )
-    fields = {"codes": _to_bytes((blocks / scale.float()).round_().add_(zero).clamp_(0, top)), "scale": scale}
-    return fields if symmetric else fields | {"zero": zero.to(torch.uint8)}
-
-
-def _to_bytes(codes: Tensor) -> Tensor:
-    # Going through int16 is several times faster on the CPU than a direct cast.
-    return codes.to(torch.int16).to(torch.uint8)
+    if scheme.shift is Shift.SYMMETRIC:
+        scale = round_up(torch.maximum(-low, high) / (top / 2), dtype)
+        return Levels.of(scale, zero=torch.full_like(scale, 2 ** (scheme.bits - 1)))
+    scale = round_up(high / top - low / top, dtype)
+    return Levels.of(scale, zero=(-low / scale).round_().clamp_(0, top))

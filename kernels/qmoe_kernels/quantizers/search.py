@@ -1,0 +1,72 @@
+"""Search each block's levels for the least weighted squared error."""
+
+import torch
+from torch import Tensor
+
+from qmoe_kernels.codes import decode_scales, encode_e4m3
+from qmoe_kernels.quantizers.levels import Levels
+from qmoe_kernels.quantizers.loops import loops_for
+from qmoe_kernels.quantizers.rounding import TINY, plain_levels
+from qmoe_kernels.schemes import Element, ScaleCode, Scheme, Shift
+
+# Where the end levels start, in steps inside the extremes. The error has many shallow minima, so several
+# starts with one least-squares refit beat one start with many.
+_INSETS = (-0.2, 0.15, 0.5, 0.85)
+_E4M3_STEPS = (0, -2, -1, 1, 2, 3, 4, 5)  # four codes up, the block's peak lands on 4 instead of 6
+_LARGEST_E4M3_CODE = 126
+
+
+def choose_levels(blocks: Tensor, scheme: Scheme, dtype: torch.dtype, importance: Tensor | None) -> Levels:
+    """Levels for the rows of a matrix, cut into blocks: float32 [rows, blocks in a row, block size].
+
+    With no `importance` [blocks in a row, block size], this is plain rounding. With it, no block's weighted
+    error is above that of the plain levels. Under a float scale, E4M3 gains nothing and is not searched.
+    """
+    loops, flat = loops_for(blocks), blocks.flatten(0, 1)
+    low, high = loops.extremes(flat)
+    if scheme.block_n != 1 and scheme.scale_code is not ScaleCode.NONE:
+        shape = (-1, scheme.block_n or len(blocks), blocks.shape[1])
+        low = low.view(shape).amin(1, keepdim=True).expand(shape).reshape(-1, 1)
+        high = high.view(shape).amax(1, keepdim=True).expand(shape).reshape(-1, 1)
+        importance = None
+    plain = plain_levels(low, high, scheme, dtype)
+    if importance is None or (scheme.element is Element.E4M3 and scheme.scale_code is not ScaleCode.E8M0):
+        return plain
+    if scheme.element is Element.UINT:
+        _, candidates = loops.fit(flat, importance, _integer_starts(low, high, scheme), scheme)
+        for term, first in zip(candidates, plain, strict=True):
+            term[:, :1] = first
+        candidates = candidates.rounded_to(dtype)
+    else:
+        candidates = Levels.of(_coded_scales(plain.scale, scheme.scale_code))
+    errors, _ = loops.fit(flat, importance, candidates, scheme)
+    # A constant block gives starts with no scale. The first of equal errors is the plain one.
+    errors = errors.nan_to_num_(torch.inf, torch.inf).masked_fill_(candidates.scale == 0, torch.inf)
+    best = errors.argmin(-1, keepdim=True)
+    return Levels(*(term.gather(-1, best) for term in candidates))
+
+
+def _integer_starts(low: Tensor, high: Tensor, scheme: Scheme) -> Levels:
+    top = 2**scheme.bits - 1
+    if scheme.shift is Shift.SYMMETRIC:
+        # The codes reach one step further down than up.
+        reach = torch.linspace(-0.5, 2.0, len(_INSETS) ** 2, device=low.device)
+        half = 2 ** (scheme.bits - 1)
+        scale = torch.maximum(-low / (half + reach), high / (half - 1 + reach))
+        return Levels.of(scale, zero=torch.full_like(scale, half))
+    below, above = torch.cartesian_prod(*[low.new_tensor(_INSETS)] * 2).T
+    if scheme.shift is Shift.ZERO_POINT:
+        low, high = low.clamp(max=0), high.clamp(min=0)
+    scale = (high - low) / (top + below + above)
+    offset = torch.addcmul(low, scale, below)
+    if scheme.shift is Shift.OFFSET:
+        return Levels.of(scale, offset)
+    return Levels.of(scale, zero=(-offset / scale).nan_to_num_().round_().clamp_(0, top))
+
+
+def _coded_scales(plain: Tensor, code: ScaleCode) -> Tensor:
+    if code is ScaleCode.E8M0:
+        return (plain * plain.new_tensor([1.0, 0.5])).clamp_(min=TINY)
+    every = torch.arange(_LARGEST_E4M3_CODE + 1, device=plain.device)
+    near = (every[:, None] + every.new_tensor(_E4M3_STEPS)).clamp_(1, _LARGEST_E4M3_CODE)
+    return decode_scales(near.to(torch.uint8), code).index_select(0, encode_e4m3(plain)[:, 0].int())
