@@ -1,6 +1,5 @@
 """Paged attention as a vLLM attention backend."""
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -14,6 +13,8 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from qmoe_kernels.cpu.host_ops import TILE, PagedAttention, PagedBatch
 
 from .platform import unsupported
 
@@ -36,7 +37,7 @@ class HostAttentionBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
-        return [MultipleOf(16)]
+        return [MultipleOf(TILE)]
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
@@ -53,14 +54,6 @@ class HostAttentionBackend(AttentionBackend):
     @classmethod
     def supports_kv_connector(cls) -> bool:
         return False  # the layout inside a block is the kernel's own
-
-
-@dataclass
-class PagedBatch:
-    query_start_loc: Tensor
-    seq_lens: Tensor
-    block_table: Tensor
-    slots: Tensor
 
 
 class HostMetadataBuilder(AttentionMetadataBuilder):
@@ -99,7 +92,8 @@ class HostAttention(AttentionImpl):
         self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
         self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self.sliding_window, self.logits_soft_cap, self.sinks = sliding_window, logits_soft_cap, sinks
-        self.owns_cache = kv_sharing_target_layer_name is None
+        self._owns_cache = kv_sharing_target_layer_name is None
+        self._kernel: PagedAttention | None = None
 
     def forward(
         self,
@@ -115,27 +109,15 @@ class HostAttention(AttentionImpl):
     ) -> Tensor:
         if attn_metadata is None:  # a profiling run, without a cache
             return output.zero_()
-        batch, size, d = attn_metadata, kv_cache.shape[2], self.head_size
-        if self.owns_cache:
-            slots = batch.slots.clamp_min(0)
-            kv_cache[slots // size, :, slots % size] = torch.cat([key, value], -1)
-        bounds = batch.query_start_loc.tolist()
-        for i, length in enumerate(batch.seq_lens.tolist()):
-            q = query[bounds[i] : bounds[i + 1]].float()
-            kv = (
-                kv_cache[batch.block_table[i, : -(-length // size)]].transpose(0, 1).flatten(1, 2)[:, :length]
+        if self._kernel is None or self._kernel.cache is not kv_cache:
+            self._kernel = PagedAttention(
+                kv_cache,
+                self.num_heads,
+                self.scale,
+                self.sliding_window,
+                self.logits_soft_cap,
+                self.alibi_slopes,
+                self.sinks,
             )
-            kv = kv.float().repeat_interleave(self.num_heads // self.num_kv_heads, 0)
-            scores = q.transpose(0, 1) @ kv[..., :d].mT * self.scale
-            if self.logits_soft_cap:
-                scores = (scores / self.logits_soft_cap).tanh() * self.logits_soft_cap
-            age = torch.arange(length - len(q), length)[:, None] - torch.arange(length)
-            if self.alibi_slopes is not None:
-                scores -= self.alibi_slopes[:, None, None] * age
-            scores.masked_fill_((age < 0) | (age >= (self.sliding_window or length)), -torch.inf)
-            if self.sinks is not None:
-                scores = torch.cat([scores, self.sinks.float()[:, None, None].expand(-1, len(q), 1)], -1)
-            output[bounds[i] : bounds[i + 1]] = (scores.softmax(-1)[..., :length] @ kv[..., d:]).transpose(
-                0, 1
-            )
+        self._kernel(query, key if self._owns_cache else None, value, attn_metadata, output)
         return output

@@ -1,4 +1,4 @@
-"""Collectives over gloo. vLLM's CPU communicator lacks the uneven ones that expert dispatch and combine need."""
+"""The uneven collectives that expert dispatch and combine need and vLLM's CPU communicator lacks."""
 
 import torch.distributed as dist
 from torch import Tensor

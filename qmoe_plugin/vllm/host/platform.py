@@ -97,13 +97,21 @@ class HostPlatform(CpuPlatform):
             raise unsupported(f"vLLM's own {quant} kernels", "Pass --quantization qmoe.")
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        """Saves the process in which vLLM inspects a new model class, lest importing it start CUDA."""
+        if parser is None:
+            from vllm.model_executor.models import registry
+
+            registry._run_in_subprocess = lambda inspect: inspect()
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm.config import CompilationMode
+        from vllm.config import CompilationMode, CUDAGraphMode
 
         compilation = vllm_config.compilation_config
         if isinstance(compilation.mode, CompilationMode) and compilation.mode != CompilationMode.NONE:
             raise unsupported(f"compilation mode {compilation.mode.name}", "Leave it unset.")
-        compilation.mode = CompilationMode.NONE
+        compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.NONE
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

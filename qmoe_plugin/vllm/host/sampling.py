@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qmoe_kernels.cpu import host_ops
+
 
 def gumbel_sample_cpu(
     logits: Tensor,
@@ -15,18 +17,17 @@ def gumbel_sample_cpu(
     is_drafting: bool,
     use_fp64: bool,
 ) -> Tensor:
-    """One token a row, which depends only on the row's logits, its request's seed and its position."""
-    scores = logits.double().numpy()
-    for i, row in enumerate(expanded_idx_mapping.tolist()):
-        if temperature[row] != 0:
-            scores[i] += np.random.default_rng([int(seeds[row]) % 2**64, int(positions[i])]).gumbel(
-                size=scores.shape[1]
-            )
-    return torch.from_numpy(scores.argmax(1))
+    """The sampler has applied the temperature already, and the noise is always float64."""
+    requests = expanded_idx_mapping.numpy()
+    greedy, seeds = (
+        torch.from_numpy(temperature.numpy()[requests] == 0),
+        torch.from_numpy(seeds.numpy()[requests]),
+    )
+    return host_ops.sample(logits, greedy, seeds, positions)
 
 
 def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
-    """Masks float32 logits in place. Top-k keeps ties, and top-p is a share of what top-k kept, as in vLLM."""
+    """Masks float32 logits in place. As in vLLM, top-k keeps ties and top-p applies to what it kept."""
     if k is None and p is None:
         return logits
     for i, row in enumerate(logits.numpy()):

@@ -60,7 +60,8 @@ class HostWorker(Worker):
         if (size := self.cache_config.kv_cache_memory_bytes) is not None:
             if size > free:
                 raise QmoeError(
-                    f"The KV cache was set to {format_gib(size)} GiB, but {format_gib(free)} GiB are free for this worker."
+                    f"The KV cache was set to {format_gib(size)} GiB, "
+                    f"but only {format_gib(free)} GiB are free for this worker."
                 )
             return size
         if (share := self.cache_config.gpu_memory_utilization) is not None:
@@ -71,8 +72,8 @@ class HostWorker(Worker):
             )
             if allowed <= used:
                 raise QmoeError(
-                    f"--gpu-memory-utilization {share} allows this worker {format_gib(allowed)} GiB, and it uses "
-                    f"{format_gib(used)} GiB before any KV cache. Raise it, or leave it unset."
+                    f"--gpu-memory-utilization {share} allows this worker {format_gib(allowed)} GiB, and "
+                    f"it uses {format_gib(used)} GiB before any KV cache. Raise it, or leave it unset."
                 )
             return min(allowed - used, free)
         layers = self.model_runner.get_kv_cache_layer_configs().values()

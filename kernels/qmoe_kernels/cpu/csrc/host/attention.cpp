@@ -1,0 +1,280 @@
+// Causal attention over a paged cache, with a running softmax.
+//
+// The cache is [blocks, kv_heads, block_size, 2 * head_size], read as tiles of 16 tokens. A tile holds its
+// values as [16, head_size] and then its keys as [head_size, 16], so that both products are the same loop:
+// scalars broadcast against rows of 16, with no sum across lanes.
+#include <omp.h>
+
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "simd.h"
+
+namespace qmoe {
+namespace {
+
+constexpr int kTile = 16;          // tokens in a tile, and columns in a product
+constexpr int kChunk = 4 * kTile;  // keys between updates of the softmax
+constexpr int kVectors = kTile / kLanes;
+constexpr int kRegisterRows = 12 / kVectors;
+constexpr int kTaskRows = 48;  // query rows that share one pass over the cache
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// A matrix: where it starts, and the distance between its rows.
+template <class T>
+struct Rows {
+  T* data;
+  int64_t stride;
+
+  T* operator[](int64_t row) const { return data + row * stride; }
+};
+
+// c [R, 16] = (c or 0) + a [R, depth] @ b [depth, 16]. Prefetches `ahead` elements past what it reads of b.
+template <int R, class T>
+void multiply_block(Rows<float> a, Rows<const T> b, Rows<float> c, int64_t depth, bool add, int64_t ahead) {
+  f32v sums[R][kVectors];
+  unroll<R * kVectors>([&](auto i) {
+    sums[i / kVectors][i % kVectors] = add ? load(c[i / kVectors] + i % kVectors * kLanes) : f32v{};
+  });
+  for (int64_t k = 0; k < depth; ++k) {
+    f32v columns[kVectors];
+    __builtin_prefetch(b[k] + ahead);
+    unroll<kVectors>([&](auto v) { columns[v] = load(b[k] + v * kLanes); });
+    unroll<R>([&](auto r) {
+      const f32v factor = splat(a[r][k]);
+      unroll<kVectors>([&](auto v) { sums[r][v] = fma(factor, columns[v], sums[r][v]); });
+    });
+  }
+  unroll<R * kVectors>(
+      [&](auto i) { store(c[i / kVectors] + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]); });
+}
+
+template <class T>
+void multiply(int64_t rows, Rows<float> a, Rows<const T> b, Rows<float> c, int64_t depth, bool add,
+              int64_t ahead) {
+  for (int64_t row = 0; row < rows; row += kRegisterRows)
+    unroll<kRegisterRows>([&](auto i) {
+      if (i + 1 == std::min<int64_t>(rows - row, kRegisterRows))
+        multiply_block<i + 1>({a[row], a.stride}, b, {c[row], c.stride}, depth, add, ahead);
+    });
+}
+
+// `_Batch` in host_ops.py.
+struct Batch {
+  int64_t tokens, sequences;
+  const int32_t* query_starts;
+  const int32_t* lengths;
+  const int32_t* block_table;
+  int64_t table_width;
+  const int64_t* slots;
+};
+
+// `_Layer` in host_ops.py. A window or cap of zero means none.
+struct Layer {
+  DType dtype;
+  int64_t heads, kv_heads, head_size;
+  void* cache;
+  int64_t blocks, block_stride, block_size, window;
+  const float* alibi_slopes;
+  const void* sinks;
+  DType sink_dtype;
+  float scale, softcap;
+};
+
+// Some of one sequence's query rows for one KV head. Row r is token r / group and head r % group of the
+// group.
+struct Task {
+  int64_t sequence, kv_head, first_row, rows;
+};
+
+template <class T>
+class Attention : Layer, Batch {
+ public:
+  Attention(const Layer& layer, const Batch& batch) : Layer(layer), Batch(batch) {}
+
+  void run(Rows<const T> query, Rows<const T> key, Rows<const T> value, Rows<T> out) const {
+    check(key.data != nullptr);
+    const std::vector<Task> tasks = split(omp_get_max_threads());
+    const int64_t scratch_size = kTaskRows * (2 * padded_ + kChunk);
+    const Buffer<float> scratch(omp_get_max_threads() * scratch_size);
+#pragma omp parallel
+    {
+      if (key.data) {
+#pragma omp for collapse(2) schedule(static)
+        for (int64_t head = 0; head < kv_heads; ++head)
+          for (int64_t token = 0; token < tokens; ++token)
+            append(slots[token], head, key[token] + head * head_size, value[token] + head * head_size);
+      }
+#pragma omp for schedule(dynamic) nowait
+      for (size_t i = 0; i < tasks.size(); ++i)
+        attend(tasks[i], query, out, scratch.get() + omp_get_thread_num() * scratch_size);
+    }
+  }
+
+ private:
+  const int64_t group_ = heads / kv_heads, padded_ = round_up(head_size, kTile);
+
+  int64_t queries(int64_t sequence) const { return query_starts[sequence + 1] - query_starts[sequence]; }
+  int64_t first_visible(int64_t position) const {
+    return window ? std::max<int64_t>(0, position + 1 - window) : 0;
+  }
+
+  T* tile(int64_t block, int64_t head, int64_t offset) const {
+    return static_cast<T*>(cache) + block * block_stride +
+           (head * block_size + offset / kTile * kTile) * 2 * head_size;
+  }
+
+  void check(bool appends) const {
+    if (query_starts[0] != 0 || query_starts[sequences] > tokens)
+      throw std::invalid_argument("attention: the sequences' queries do not fit the batch");
+    for (int64_t s = 0; s < sequences; ++s) {
+      if (queries(s) < 0 || queries(s) > lengths[s] || lengths[s] > table_width * block_size)
+        throw std::invalid_argument("attention: a sequence's length does not fit its queries or its blocks");
+      const int32_t* table = block_table + s * table_width;
+      for (int64_t i = first_visible(lengths[s] - queries(s)) / block_size; i * block_size < lengths[s]; ++i)
+        if (table[i] < 0 || table[i] >= blocks)
+          throw std::out_of_range("attention: a block is outside the cache");
+    }
+    for (int64_t token = 0; appends && token < tokens; ++token)
+      if (slots[token] >= blocks * block_size)
+        throw std::out_of_range("attention: a slot is outside the cache");
+  }
+
+  // Tasks as large as keep every thread busy, a sequence's later and longer rows first.
+  std::vector<Task> split(int64_t threads) const {
+    const int64_t size = std::clamp<int64_t>(query_starts[sequences] * heads / threads, 1, kTaskRows);
+    std::vector<Task> tasks;
+    for (int64_t s = sequences - 1; s >= 0; --s)
+      for (int64_t head = 0; head < kv_heads; ++head)
+        for (int64_t end = queries(s) * group_; end > 0; end -= size)
+          tasks.push_back({s, head, std::max<int64_t>(0, end - size), std::min(size, end)});
+    return tasks;
+  }
+
+  void append(int64_t slot, int64_t head, const T* key, const T* value) const {
+    if (slot < 0) return;  // padding
+    T* values = tile(slot / block_size, head, slot % block_size);
+    std::copy_n(value, head_size, values + slot % kTile * head_size);
+    for (int64_t i = 0; i < head_size; ++i) values[(head_size + i) * kTile + slot % kTile] = key[i];
+  }
+
+  // One query row's running softmax: the greatest score so far, and the sum of e^(score - greatest).
+  struct Softmax {
+    int64_t token, head, position;
+    float greatest = std::numeric_limits<float>::lowest(), total = 0;
+  };
+
+  Softmax start(const Task& task, int64_t row) const {
+    const int64_t index = (task.first_row + row) / group_;
+    Softmax softmax{query_starts[task.sequence] + index,
+                    task.kv_head * group_ + (task.first_row + row) % group_,
+                    lengths[task.sequence] - queries(task.sequence) + index};
+    if (sinks)  // A sink is one more score, whose value is zero.
+      with_float_type(sink_dtype, [&]<class S>(S) {
+        const float sink = to_float(static_cast<const S*>(sinks)[softmax.head]);
+        softmax.greatest = std::max(softmax.greatest, sink);
+        softmax.total = std::exp(sink - softmax.greatest);
+      });
+    return softmax;
+  }
+
+  // Turns a row's scores for the keys from `first` on into weights, and rescales its sum to match.
+  void weigh(Softmax& row, int64_t first, float* scores, float* sum) const {
+    i32v lanes;
+    for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+    const int32_t oldest = row.position - first_visible(row.position);
+    f32v greatest = splat(row.greatest);
+    for (int i = 0; i < kChunk; i += kLanes) {
+      const i32v age = int32_t(row.position - first - i) - lanes;
+      f32v score = load(scores + i);
+      if (softcap)
+        score = softcap - 2 * softcap / (exp(score * (2 / softcap)) + 1);  // softcap * tanh(score / softcap)
+      if (alibi_slopes) score -= alibi_slopes[row.head] * to_floats(age);
+      score = u32v(age) <= uint32_t(oldest) ? score : splat(-kInfinity);
+      store(scores + i, score);
+      greatest = max(score, greatest);
+    }
+    if (const float top = reduce_max(greatest); top > row.greatest) {
+      const f32v shrink = exp(splat(row.greatest - top));
+      for (int64_t i = 0; i < padded_; i += kLanes) store(sum + i, load(sum + i) * shrink);
+      row.total *= shrink[0];
+      row.greatest = top;
+    }
+    f32v total = {};
+    for (int i = 0; i < kChunk; i += kLanes) {
+      const f32v weight = exp(load(scores + i) - row.greatest);
+      store(scores + i, weight);
+      total += weight;
+    }
+    row.total += reduce_sum(total);
+  }
+
+  void attend(const Task& task, Rows<const T> query, Rows<T> out, float* scratch) const {
+    const Rows<float> scaled{scratch, padded_}, sums{scaled[kTaskRows], padded_},
+        scores{sums[kTaskRows], kChunk};
+    Softmax rows[kTaskRows];
+    for (int64_t r = 0; r < task.rows; ++r) {
+      rows[r] = start(task, r);
+      const T* from = query[rows[r].token] + rows[r].head * head_size;
+      for (int64_t i = 0; i < head_size; i += kLanes)
+        store(scaled[r] + i, load(from + i, head_size - i) * scale);
+    }
+    std::fill_n(sums.data, task.rows * padded_, 0.f);
+
+    // Only tokens begin..end are read. The rest of a tile is stale, and blocks before the window may be
+    // reused.
+    const int64_t begin = first_visible(rows[0].position), end = rows[task.rows - 1].position + 1;
+    const int32_t* table = block_table + task.sequence * table_width;
+    const auto tile_at = [&](int64_t at) {
+      return tile(table[at / block_size], task.kv_head, at % block_size);
+    };
+    for (int64_t chunk = begin / kChunk * kChunk; chunk < end; chunk += kChunk) {
+      const auto for_tiles = [&](auto body) {
+        for (int64_t at = std::max(chunk, begin / kTile * kTile); at < std::min(end, chunk + kChunk);
+             at += kTile) {
+          const T* values = tile_at(at);
+          body(at, values, at + kChunk < end ? tile_at(at + kChunk) - values : 0);
+        }
+      };
+      for_tiles([&](int64_t at, const T* values, int64_t ahead) {
+        const Rows<const T> keys{values + kTile * head_size, kTile};
+        multiply(task.rows, scaled, keys, {scores.data + (at - chunk), kChunk}, head_size, false, ahead);
+      });
+      for (int64_t r = 0; r < task.rows; ++r) weigh(rows[r], chunk, scores[r], sums[r]);
+      for_tiles([&](int64_t at, const T* values, int64_t ahead) {
+        const int64_t first = std::max(at, begin), count = std::min(at + kTile, end) - first;
+        // Columns past head_size run on into the tile's next row, and their sums are dropped.
+        for (int64_t i = 0; i < head_size; i += kTile)
+          multiply<T>(task.rows, {scores.data + (first - chunk), kChunk},
+                      {values + (first - at) * head_size + i, head_size}, {sums.data + i, padded_}, count,
+                      true, ahead);
+      });
+    }
+
+    for (int64_t r = 0; r < task.rows; ++r) {
+      T* to = out[rows[r].token] + rows[r].head * head_size;
+      for (int64_t i = 0; i < head_size; i += kLanes)
+        store(to + i, load(sums[r] + i) / rows[r].total, head_size - i);
+    }
+  }
+};
+
+}  // namespace
+
+// Appends key and value to the cache, unless they are null, and attends. Each token's heads are contiguous.
+QMOE_EXPORT int qmoe_paged_attention(const void* layer, const void* batch, const void* query,
+                                     int64_t query_stride, const void* key, int64_t key_stride,
+                                     const void* value, int64_t value_stride, void* out) {
+  return guarded([&] {
+    const Layer& shape = *static_cast<const Layer*>(layer);
+    with_float_type(shape.dtype, [&]<class T>(T) {
+      Attention<T>(shape, *static_cast<const Batch*>(batch))
+          .run({static_cast<const T*>(query), query_stride}, {static_cast<const T*>(key), key_stride},
+               {static_cast<const T*>(value), value_stride},
+               {static_cast<T*>(out), shape.heads * shape.head_size});
+    });
+  });
+}
+
+}  // namespace qmoe

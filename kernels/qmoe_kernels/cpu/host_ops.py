@@ -1,0 +1,224 @@
+"""What a transformer needs between its matmuls, for serving on the CPU: the kernels of csrc/host.
+
+These run hundreds of times a token, so they are plain functions and not `torch.library` ops.
+"""
+
+import ctypes
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qmoe_kernels.cpu.library import DTYPES, function
+from qmoe_kernels.errors import QmoeError
+
+TILE = 16
+"""A cache block holds a multiple of this many tokens."""
+
+_paged_attention = function("qmoe_paged_attention", "pppipipip")
+_rms_norm = function("qmoe_rms_norm", "ippppiif")
+_rotate = function("qmoe_rotate", "ipiiiippiii")
+_route = function("qmoe_route", "ippppiiiiiiif")
+_sample = function("qmoe_sample", "ipiiipppp")
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _dense(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    if tensor.shape != shape:
+        raise QmoeError(f"expected a tensor of shape {list(shape)}, found {list(tensor.shape)}")
+    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
+
+
+def _fields(**types: type) -> list[tuple[str, type]]:
+    return list(types.items())
+
+
+_int, _pointer, _float = ctypes.c_int64, ctypes.c_void_p, ctypes.c_float
+
+
+class _Batch(ctypes.Structure):
+    _fields_ = _fields(
+        tokens=_int, sequences=_int, query_starts=_pointer, lengths=_pointer,
+        block_table=_pointer, table_width=_int, slots=_pointer,
+    )  # fmt: skip
+
+
+class _Layer(ctypes.Structure):
+    _fields_ = _fields(
+        dtype=_int, heads=_int, kv_heads=_int, head_size=_int,
+        cache=_pointer, blocks=_int, block_stride=_int, block_size=_int, window=_int,
+        alibi_slopes=_pointer, sinks=_pointer, sink_dtype=_int, scale=_float, softcap=_float,
+    )  # fmt: skip
+
+
+class PagedBatch:
+    """One step's sequences.
+
+    Sequence `s` has `lengths[s]` tokens, in the blocks `block_table[s]`. The last of them are the batch's
+    tokens `query_starts[s]:query_starts[s + 1]`. Token `t` is cached at `slots[t]`, unless that is negative.
+    """
+
+    def __init__(self, query_starts: Tensor, lengths: Tensor, block_table: Tensor, slots: Tensor) -> None:
+        self.tokens, sequences, width = slots.shape[0], lengths.shape[0], block_table.shape[1]
+        self._tensors = (
+            _dense(query_starts, torch.int32, (sequences + 1,)),
+            _dense(lengths, torch.int32, (sequences,)),
+            _dense(block_table, torch.int32, (sequences, width)),
+            _dense(slots, torch.int64, (self.tokens,)),
+        )
+        *addresses, slots_address = map(_address, self._tensors)
+        self._struct = _Batch(self.tokens, sequences, *addresses, width, slots_address)
+        self.address = ctypes.addressof(self._struct)
+
+
+class PagedAttention:
+    """One layer's causal attention over `cache` [blocks, kv_heads, block_size, 2 * head_size].
+
+    The order of values inside a block is the kernel's own. A query sees the last `window` tokens, itself
+    included. `sinks` and `alibi_slopes` have an entry for each head, and are read on every call.
+    """
+
+    def __init__(
+        self,
+        cache: Tensor,
+        heads: int,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
+        alibi_slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        blocks, kv_heads, block_size, width = cache.shape
+        if heads % kv_heads or block_size % TILE or not cache[0].is_contiguous():
+            raise QmoeError(
+                f"a cache of shape {list(cache.shape)} does not suit {heads} heads: its heads must divide them, "
+                f"and its blocks be contiguous and hold a multiple of {TILE} tokens"
+            )
+        self.cache = cache
+        self._query_shape, self._key_shape = (heads, width // 2), (kv_heads, width // 2)
+        self._slopes = None if alibi_slopes is None else _dense(alibi_slopes, torch.float32, (heads,))
+        self._sinks = None if sinks is None else _dense(sinks, sinks.dtype, (heads,))
+        self._struct = _Layer(
+            DTYPES[cache.dtype], heads, kv_heads, width // 2,
+            cache.data_ptr(), blocks, cache.stride(0), block_size, window or 0,
+            _address(self._slopes), None, 0, scale, softcap or 0,
+        )  # fmt: skip
+
+    def __call__(
+        self, query: Tensor, key: Tensor | None, value: Tensor | None, batch: PagedBatch, out: Tensor
+    ) -> None:
+        """Caches key and value [tokens, kv_heads, head_size] if given. out has the shape of query."""
+        dtype, shape = self.cache.dtype, (batch.tokens, *self._query_shape)
+        if out.shape != shape or out.dtype is not dtype or not out.is_contiguous():
+            raise QmoeError(f"attention writes to a contiguous {dtype} tensor of shape {list(shape)}")
+        if self._sinks is not None:  # Reloading weights may move a parameter.
+            self._struct.sinks, self._struct.sink_dtype = self._sinks.data_ptr(), DTYPES[self._sinks.dtype]
+        query = _token_rows(query, dtype, shape)
+        appended: tuple[int | None, ...] = (None, 0, None, 0)
+        if key is not None and value is not None:
+            shape = (batch.tokens, *self._key_shape)
+            key, value = _token_rows(key, dtype, shape), _token_rows(value, dtype, shape)
+            appended = (key.data_ptr(), key.stride(0), value.data_ptr(), value.stride(0))
+        layer = ctypes.addressof(self._struct)
+        _paged_attention(layer, batch.address, query.data_ptr(), query.stride(0), *appended, out.data_ptr())
+
+
+def _token_rows(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    """As `_dense`, but tokens may lie apart, as in a slice of a fused projection."""
+    if tensor.dtype is dtype and tensor.shape == shape and tensor.stride()[1:] == (shape[2], 1):
+        return tensor
+    return _dense(tensor, dtype, shape)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, residual: Tensor | None = None) -> Tensor:
+    """Normalizes the last axis of x. With a residual, adds x to it in place and normalizes that sum."""
+    x, dtype, size = x.contiguous(), x.dtype, x.shape[-1]
+    if weight is not None:
+        weight = _dense(weight, dtype, (size,))
+    if residual is not None and _dense(residual, dtype, x.shape) is not residual:
+        raise QmoeError(f"a residual must be a contiguous {dtype} tensor, as it is updated in place")
+    out = torch.empty_like(x)
+    addresses = x.data_ptr(), _address(residual), _address(weight), out.data_ptr()
+    _rms_norm(DTYPES[dtype], *addresses, x.numel() // size, size, epsilon)
+    return out
+
+
+def rotate(x: Tensor, positions: Tensor, table: Tensor, head_size: int, interleaved: bool) -> None:
+    """Rotary embedding in place, on x [tokens, heads * head_size] or [tokens, heads, head_size].
+
+    `table[position]` is the cosines and then the sines. Elements of a head beyond its width stay as they are.
+    """
+    shape, strides, (rows, width) = x.shape, x.stride(), table.shape
+    if len(shape) == 2 and shape[1] % head_size == 0:
+        shape, strides = (shape[0], shape[1] // head_size, head_size), (strides[0], head_size, strides[1])
+    if shape[2:] != (head_size,) or strides[2] != 1 or width > head_size or width % 2:
+        raise QmoeError(
+            f"cannot rotate {width} of every {head_size} adjacent values in shape {list(x.shape)}"
+        )
+    positions, table = _dense(positions, torch.int64, shape[:1]), _dense(table, x.dtype, (rows, width))
+    layout = shape[0], strides[0], shape[1], strides[1]
+    _rotate(
+        DTYPES[x.dtype],
+        x.data_ptr(),
+        *layout,
+        positions.data_ptr(),
+        table.data_ptr(),
+        rows,
+        width,
+        interleaved,
+    )
+
+
+@dataclass(frozen=True)
+class Router:
+    """Top-k of softmax or sigmoid scores, among the experts of the `top_groups` best of `groups` groups."""
+
+    top_k: int
+    sigmoid: bool = False
+    renormalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+
+    def __call__(self, logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Float32 weights and int32 ids [tokens, top_k]. `bias` steers the choice but not the weights."""
+        logits, (tokens, experts) = logits.contiguous(), logits.shape
+        if experts % self.groups or not 0 < self.top_k <= experts // self.groups * min(
+            self.top_groups, self.groups
+        ):
+            raise QmoeError(f"{self} cannot choose among {experts} experts")
+        if bias is not None:
+            bias = _dense(bias, torch.float32, (experts,))
+        weights = torch.empty(tokens, self.top_k, dtype=torch.float32)
+        ids = torch.empty(tokens, self.top_k, dtype=torch.int32)
+        _route(
+            DTYPES[logits.dtype], logits.data_ptr(), _address(bias), weights.data_ptr(), ids.data_ptr(),
+            tokens, experts, self.top_k, self.groups, self.top_groups,
+            self.sigmoid, self.renormalize, self.scale,
+        )  # fmt: skip
+        return weights, ids
+
+
+def sample(logits: Tensor, greedy: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """Draws from each row's softmax as its seed and position decide, or takes its first maximum."""
+    rows, vocabulary = logits.shape
+    if logits.stride(1) != 1:
+        logits = logits.contiguous()
+    tokens = torch.empty(rows, dtype=torch.int64)
+    by_row = (
+        _dense(greedy, torch.bool, (rows,)),
+        *(_dense(t, torch.int64, (rows,)) for t in (seeds, positions)),
+    )
+    _sample(
+        DTYPES[logits.dtype],
+        logits.data_ptr(),
+        rows,
+        logits.stride(0),
+        vocabulary,
+        *map(_address, by_row),
+        tokens.data_ptr(),
+    )
+    return tokens

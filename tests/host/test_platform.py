@@ -1,0 +1,71 @@
+"""When the platform takes a machine, and what it makes of a user's settings."""
+
+import json
+
+import pytest
+import transformers
+
+from qmoe_plugin.vllm.host import detect
+from tests.host.models import COMMON, FAMILIES
+
+pytestmark = pytest.mark.engine
+
+
+def broken_probe():
+    raise RuntimeError
+
+
+@pytest.mark.parametrize("name", ["cuda", "rocm", "xpu", "tpu", "cpu"])
+def test_a_built_in_platform_wins(name, monkeypatch):
+    from vllm.platforms import builtin_platform_plugins
+
+    monkeypatch.setitem(builtin_platform_plugins, name, lambda: "their.Platform")
+    assert detect() is None
+
+
+@pytest.mark.parametrize(
+    ("other", "ours"), [(lambda: "their.Platform", False), (lambda: None, True), (broken_probe, True)]
+)
+def test_another_plugin_wins_if_it_wants_the_machine(other, ours, monkeypatch):
+    monkeypatch.setattr(
+        "vllm.plugins.load_plugins_by_group", lambda group: {"qmoe_host": detect, "other": other}
+    )
+    assert (detect() is not None) == ours
+
+
+@pytest.fixture
+def configure(tmp_path):
+    from vllm import EngineArgs
+
+    def configure(config=None, **options):
+        settings = {
+            **COMMON,
+            **FAMILIES["gpt_oss"],
+            "architectures": ["GptOssForCausalLM"],
+            "dtype": "bfloat16",
+        }
+        settings = transformers.GptOssConfig(**settings).to_dict() | (config or {})
+        (tmp_path / "config.json").write_text(json.dumps(settings))
+        return EngineArgs(str(tmp_path), skip_tokenizer_init=True, **options).create_engine_config()
+
+    return configure
+
+
+def test_the_length_is_fitted_to_memory_unless_the_user_set_it(configure):
+    assert configure().model_config.original_max_model_len == -1
+    assert configure(max_model_len=100).model_config.original_max_model_len == 100
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (dict(kv_cache_dtype="fp8"), "--kv-cache-dtype fp8"),
+        (dict(compilation_config={"mode": 3}), "compilation mode VLLM_COMPILE"),
+        (dict(all2all_backend="deepep_low_latency"), "all-to-all backend deepep_low_latency"),
+        (dict(speculative_config={"method": "ngram", "num_speculative_tokens": 2}), "speculative decoding"),
+        (dict(config={"quantization_config": {"quant_method": "mxfp4"}}), "Pass --quantization qmoe"),
+    ],
+)
+def test_refusals(configure, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        configure(**options)
