@@ -14,8 +14,8 @@ import pydantic
 import yaml
 
 from qmoe_kernels.errors import QmoeError
-from qmoe_kernels.schemes import FLOAT, Element, Scheme, affine, get_scheme
-from qmoe_plugin.convert.roles import Role, role_of
+from qmoe_kernels.schemes import FLOAT, Element, Scheme, Shift, affine, get_scheme
+from qmoe_plugin.checkpoint.roles import Role, role_of
 
 if TYPE_CHECKING:
     from qmoe_plugin.checkpoint import Checkpoint
@@ -87,7 +87,7 @@ class Recipe:
 def _widened(scheme: Scheme) -> Scheme:
     if scheme.element is Element.UINT:
         return affine(8, scheme.block_k, scheme.shift)
-    return scheme if scheme.is_float else affine(8, 64)
+    return scheme if scheme.is_float else affine(8, 64, Shift.SYMMETRIC)
 
 
 def _matches(pattern: str, names: Iterable[str]) -> list[str]:

@@ -1,0 +1,17 @@
+"""Writing checkpoints in the ecosystem's formats. A writer never changes a value: it holds it or refuses."""
+
+from qmoe_plugin.checkpoint.writers.base import Writer
+from qmoe_plugin.checkpoint.writers.contents import Contents, HeldTensor, HeldWeight
+from qmoe_plugin.checkpoint.writers.files import save_checkpoint, write_checkpoint
+from qmoe_plugin.checkpoint.writers.formats import choose_writer, writers_for
+
+__all__ = [
+    "Contents",
+    "HeldTensor",
+    "HeldWeight",
+    "Writer",
+    "choose_writer",
+    "save_checkpoint",
+    "write_checkpoint",
+    "writers_for",
+]

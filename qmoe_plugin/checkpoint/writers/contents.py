@@ -1,0 +1,96 @@
+"""What a writer is given: the form that readers give, whether it lies on disk or in memory."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qmoe_kernels import QuantizedTensor, Scheme
+from qmoe_kernels.shards import take_columns, take_rows
+from qmoe_kernels.tensor import FLOAT_DTYPES
+from qmoe_plugin.checkpoint.config import Config, text_config
+from qmoe_plugin.checkpoint.stored import StoredExperts, StoredProjection, StoredTensor, StoredWeight
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A model, as in `Checkpoint`. A writer replaces any quantization settings in `config`."""
+
+    config: Config
+    weights: Mapping[str, StoredWeight]
+    experts: Mapping[str, StoredExperts]
+    tensors: Mapping[str, StoredTensor]
+
+    def projections(self) -> Iterator[StoredProjection]:
+        for experts in self.experts.values():
+            yield from (part for part in (experts.gate, experts.up, experts.down) if part is not None)
+
+    def modules(self) -> dict[str, list[StoredWeight]]:
+        """Every matrix, under the name that recipes know it by. A projection has one for each expert."""
+        single = {name: [weight] for name, weight in self.weights.items()}
+        return single | {projection.name: list(projection.weights) for projection in self.projections()}
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The model's float type: the config's, or else that of its norms."""
+        config = text_config(self.config)
+        named = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
+        norms = (tensor.dtype for name, tensor in self.tensors.items() if "norm" in name)
+        return next((dtype for dtype in (named, *norms) if dtype in FLOAT_DTYPES), torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class HeldWeight:
+    """A matrix in memory, as a `StoredWeight`."""
+
+    name: str
+    weight: QuantizedTensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.weight.shape[0], self.weight.shape[1]
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.weight.scheme
+
+    @property
+    def input_scheme(self) -> Scheme | None:
+        return self.weight.input_scheme
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
+
+    @property
+    def act_order(self) -> bool:
+        return self.weight.columns is not None
+
+    def read(self, rows: range | None = None, columns: range | None = None) -> QuantizedTensor:
+        return take_part(self.weight, rows, columns).to("cpu")
+
+
+def take_part(weight: QuantizedTensor, rows: range | None, columns: range | None) -> QuantizedTensor:
+    """What `StoredWeight.read` gives for these rows and columns."""
+    weight = weight if rows is None else take_rows(weight, rows)
+    return weight if columns is None else take_columns(weight, columns)
+
+
+@dataclass(frozen=True)
+class HeldTensor:
+    """Any other tensor in memory, as a `StoredTensor`."""
+
+    name: str
+    tensor: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    def read(self) -> Tensor:
+        return self.tensor.detach().cpu()

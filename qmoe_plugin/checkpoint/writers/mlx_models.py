@@ -1,0 +1,66 @@
+"""What mlx-lm expects of a model besides its quantized weights: names, norms and config keys."""
+
+import re
+
+import torch
+from torch import Tensor
+
+from qmoe_plugin.checkpoint.config import Config, text_config
+from qmoe_plugin.checkpoint.dialects.mlx_models import MlxModel
+from qmoe_plugin.checkpoint.roles import Role, is_head, role_of
+
+_KEEP_THEIR_EXPERTS_NAME = ("gpt_oss", "llama4", "afmoe", "dots1")
+_UNGATED_NAMES = {"up_proj": "fc1", "down_proj": "fc2"}
+
+
+def stack_name(projection: str, family: str, gated: bool) -> str:
+    """The module that holds `<block>.experts.<projection>`."""
+    block, _, role = projection.rsplit(".", 2)
+    holder = "experts" if family.startswith(_KEEP_THEIR_EXPERTS_NAME) else "switch_mlp"
+    return f"{block}.{holder}.{role if gated else _UNGATED_NAMES[role]}"
+
+
+def refusal(module: str, config: Config) -> str | None:
+    """Why mlx-lm needs this module in float, if it does."""
+    if module.endswith(".kv_b_proj"):
+        return "mlx-lm splits this projection by head, and would quantize it a second time"
+    if role_of(module) is Role.ROUTER and "n_routed_experts" in text_config(config):
+        return "mlx-lm keeps this family's routers in float"
+    return None
+
+
+def is_unused(name: str, config: Config) -> bool:
+    """KV-cache scales, a multi-token-prediction head, or a second copy of a tied head."""
+    tied = is_head(name) and bool(text_config(config).get("tie_word_embeddings"))
+    return tied or name.startswith("mtp.") or name.endswith((".k_scale", ".v_scale", ".q_scale"))
+
+
+def rearranged(name: str, tensor: Tensor, config: Config, dtype: torch.dtype) -> Tensor:
+    """The inverse of the reader's `restore_tensor`."""
+    if name.endswith("conv1d.weight") and tensor.ndim == 3 and tensor.shape[1] == 1:
+        return tensor.mT
+    norms = MlxModel({}, config)._norms
+    return (
+        (tensor.float() + 1).to(dtype)
+        if norms and re.search(norms, name) and "visual" not in name
+        else tensor
+    )
+
+
+def with_older_keys(config: Config) -> Config:
+    """Add the keys that transformers wrote before version 5, which are the ones that mlx-lm reads."""
+    older: Config = {}
+    if isinstance(nested := config.get("text_config"), dict):
+        config = config | {"text_config": with_older_keys(nested)}
+    if "rope_theta" in (rope := dict(config.get("rope_parameters") or {})):
+        older |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        kind = rope.get("rope_type", "default")
+        older["rope_scaling"] = None if kind == "default" else {"type": kind} | rope
+    family = str(config.get("model_type"))
+    if "num_local_experts" in config and family.startswith(("qwen", "olmoe")):
+        older["num_experts"] = config["num_local_experts"]
+    if family in ("qwen3_moe", "glm4_moe"):
+        older["head_dim"] = config["hidden_size"] // config["num_attention_heads"]
+    if "dtype" in config:
+        older["torch_dtype"] = config["dtype"]
+    return older | config
