@@ -50,6 +50,11 @@ class Checkpoint:
         return without_quantization(self.config)
 
     @cached_property
+    def has_data(self) -> bool:
+        """False when only the headers were fetched."""
+        return all(tensor.has_data for tensor in self.raw.values())
+
+    @cached_property
     def digest(self) -> str:
         """A hash of the config and of every tensor's name, dtype and shape, but not of their values."""
         headers = {name: str(tensor) for name, tensor in self.raw.items()}

@@ -1,0 +1,6 @@
+"""transformers models with qmoe's layers in them."""
+
+from qmoe_plugin.transformers.loading import from_pretrained
+from qmoe_plugin.transformers.quantizing import quantize_model
+
+__all__ = ["from_pretrained", "quantize_model"]

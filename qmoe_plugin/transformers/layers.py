@@ -1,0 +1,89 @@
+"""qmoe's layers as transformers' model code expects to find them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from qmoe_kernels import Activation, QmoeError
+from qmoe_layers import QuantEmbedding, QuantLinear
+from qmoe_plugin.checkpoint import StoredExperts, StoredWeight
+from qmoe_plugin.convert.build import Builder
+
+
+@dataclass(frozen=True)
+class WeightInfo:
+    """What model code asks of `layer.weight`. It is no tensor, so nothing can compute with it by mistake."""
+
+    shape: tuple[int, int]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool = False
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *arguments: Any, **options: Any) -> NoReturn:
+        raise QmoeError(
+            f"{function.__name__} was given the `weight` of a quantized layer, which is not a tensor; "
+            "call the layer or its `dequantize`, or keep it in float through the recipe"
+        )
+
+
+class ModelLinear(QuantLinear):
+    _dtype_marker: Tensor
+
+    @property
+    def weight(self) -> WeightInfo:
+        marker = self._dtype_marker
+        return WeightInfo((self.out_features, self.in_features), marker.dtype, marker.device)
+
+
+class ModelEmbedding(QuantEmbedding):
+    @property
+    def weight(self) -> WeightInfo:
+        return WeightInfo((self.num_embeddings, self.embedding_dim), self.dtype, self._dtype_marker.device)
+
+
+class QuantizedLayers:
+    """Makes a quantized layer for each matrix that is stored quantized, or that the builder quantizes."""
+
+    def __init__(self, builder: Builder, devices: dict[str, torch.device] | None = None) -> None:
+        """`devices` gives, by stored name, the places that differ from the builder's."""
+        self._builder, self._devices = builder, devices or {}
+        self._embeddings: dict[str, ModelEmbedding] = {}
+
+    def _builder_for(self, name: str) -> Builder:
+        return replace(self._builder, device=self._devices.get(name, self._builder.device))
+
+    def linear(self, stored: StoredWeight, bias: Tensor | None, dtype: torch.dtype) -> nn.Module | None:
+        builder = self._builder_for(stored.name)
+        if builder.scheme_of(stored).is_float:
+            return None
+        if stored.name in self._embeddings:
+            layer = ModelLinear.tied_to(self._embeddings[stored.name], bias)
+        else:
+            weight = builder.weight(stored)
+            layer = ModelLinear.from_quantized(
+                weight, bias, quantize_activations=builder.quantize_activations
+            )
+        # An empty buffer follows the module through `to`.
+        layer.register_buffer("_dtype_marker", torch.empty(0, dtype=dtype, device=builder.device), False)
+        return layer
+
+    def embedding(
+        self, stored: StoredWeight, padding_idx: int | None, dtype: torch.dtype
+    ) -> nn.Module | None:
+        builder = self._builder_for(stored.name)
+        if builder.scheme_of(stored).is_float:
+            return None
+        if stored.name not in self._embeddings:
+            self._embeddings[stored.name] = ModelEmbedding.from_quantized(
+                builder.weight(stored), dtype, padding_idx
+            )
+        return self._embeddings[stored.name]
+
+    def other(self, stored: StoredWeight, dtype: torch.dtype) -> nn.Module | None:
+        return self.embedding(stored, None, dtype)
+
+    def experts(self, stored: StoredExperts, activation: Activation, weight_on_input: bool) -> nn.Module:
+        return self._builder_for(stored.name).experts(stored, activation, weight_on_input)
