@@ -38,7 +38,7 @@ class ExpertBank(nn.Module):
         self.register_buffer("slots", None, persistent=False)
 
     def place_in(self, num_experts: int) -> None:
-        """Set `slots[expert + 1]` to each expert's position here, or -1, unless the bank is the whole layer."""
+        """Set `slots[expert + 1]` to each expert's position here, or -1, unless this is the whole layer."""
         if self.members != tuple(range(num_experts)):
             self.slots = torch.full((num_experts + 2,), -1, device=self.down.packed.device)
             self.slots[1:][list(self.members)] = torch.arange(len(self.members), device=self.slots.device)
@@ -143,5 +143,6 @@ def _check_shapes(bank: ExpertBank, activation: Activation) -> None:
     ):
         if shape not in (None, expected):
             raise QmoeError(
-                f"down of shape {list(down)} needs {name} of shape {list(expected)}, found {list(shape or ())}"
+                f"down of shape {list(down)} needs {name} of shape {list(expected)}, "
+                f"found {list(shape or ())}"
             )

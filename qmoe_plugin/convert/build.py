@@ -96,7 +96,7 @@ class Builder:
         rank: int = 0,
         ranks: int = 1,
     ) -> QuantExperts:
-        """The experts numbered `members`, renumbered from 0, with one rank's share of each.
+        """The experts numbered `members`, with one rank's share of each. Other experts contribute nothing.
 
         The outputs of all `ranks` add up to the whole layer's.
         """
@@ -109,13 +109,13 @@ class Builder:
                 raise QmoeError(
                     f"the model's experts {'need' if activation.gated else 'have no'} gate projections"
                 )
-            banks = self._banks(stored, members, share) if share else []
-            return QuantExperts(banks, len(members), activation, weight_on_input)
+            banks = self._banks(stored, members, share) if share and members else []
+            return QuantExperts(banks, len(stored.down.weights), activation, weight_on_input)
 
     def _banks(self, stored: StoredExperts, members: Sequence[int], share: range) -> list[ExpertBank]:
         inward = [projection for projection in (stored.gate, stored.up) if projection is not None]
         loaded = [self._expert(inward, stored.down, number, share) for number in members]
-        rows = torch.stack([torch.as_tensor(chosen) for chosen, _ in loaded]) if loaded else torch.empty(0)
+        rows = torch.stack([torch.as_tensor(chosen) for chosen, _ in loaded])
         projections = [
             _fill_input_scales(column) for column in zip(*(parts for _, parts in loaded), strict=True)
         ]
@@ -135,9 +135,8 @@ class Builder:
         for positions in alike.values():
             *gate_up, down = (stack([projection.pop(at) for at in positions]) for projection in projections)
             biases = [None if bias is None else bias[positions] for bias in (inward_bias, down_bias)]
-            banks.append(
-                ExpertBank(gate_up, down, biases[0], biases[1], positions, self.quantize_activations)
-            )
+            numbers = [members[position] for position in positions]
+            banks.append(ExpertBank(gate_up, down, biases[0], biases[1], numbers, self.quantize_activations))
         return banks
 
     def _expert(

@@ -1,0 +1,106 @@
+"""Every tensor of the checkpoint has a place in the model, and every place has its tensor.
+
+vLLM checks neither for quantized models, and its loaders cut an oversized tensor down without a word.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParameter
+
+from qmoe_kernels import QmoeError
+from qmoe_plugin.checkpoint.stored import StoredExperts
+from qmoe_plugin.vllm.slots import Slot
+from qmoe_plugin.vllm.trace import Trace, storage_of
+
+_LAYER = re.compile(r".*?\.\d+(?=\.)")
+_OPTIONAL = re.compile(r"rotary\w*\.|inv_freq|\.(q|k|v|kv|prob)_(scale|zero_point)$|(^|\.)mtp[._]")
+
+
+def _numbers(name: str) -> tuple[str, ...]:
+    return tuple(part for part in name.split(".") if part.isdigit())
+
+
+def match_experts(
+    layers: Iterable[Any], stored: Mapping[str, StoredExperts]
+) -> list[tuple[Any, StoredExperts]]:
+    """Each `RoutedExperts` with the stored experts of its layer number whose name is most like its own."""
+    by_number = defaultdict(list)
+    for name in stored:
+        by_number[_numbers(name)].append(name)
+    pairs = []
+    for layer in layers:
+        own = set(layer.layer_name.split("."))
+        ranked = sorted(
+            (len(own ^ set(name.split("."))), name) for name in by_number[_numbers(layer.layer_name)]
+        )
+        if not ranked:
+            raise QmoeError(f"the checkpoint has no tensors for {layer.layer_name}")
+        if len(ranked) > 1 and ranked[0][0] == ranked[1][0]:
+            raise QmoeError(f"{layer.layer_name} could be {ranked[0][1]} or {ranked[1][1]} of the checkpoint")
+        _check_experts(layer, stored[ranked[0][1]])
+        pairs.append((layer, stored[ranked[0][1]]))
+    return pairs
+
+
+def _check_experts(layer: Any, stored: StoredExperts) -> None:
+    moe = layer.moe_config
+    inward = moe.intermediate_size, moe.hidden_dim_unpadded
+    for projection, shape in ((stored.gate, inward), (stored.up, inward), (stored.down, inward[::-1])):
+        if projection is None:
+            continue
+        if len(projection.weights) != layer.global_num_experts:
+            raise QmoeError(
+                f"{projection.name}: expected {layer.global_num_experts} experts, "
+                f"found {len(projection.weights)}"
+            )
+        for weight in projection.weights:
+            if tuple(weight.shape) != shape:
+                raise QmoeError(
+                    f"{weight.name}: expected the shape {list(shape)}, found {list(weight.shape)}"
+                )
+        if moe.has_bias != (projection.bias is not None):
+            raise QmoeError(f"{projection.name}: the model expects {'a' if moe.has_bias else 'no'} bias")
+
+
+def check_nothing_missing(model: nn.Module, slots: Sequence[Slot], trace: Trace) -> None:
+    packed = getattr(model, "packed_modules_mapping", {})
+
+    def refuse(name: str, module: str, rows: str = "") -> None:
+        parts = packed.get(module.rpartition(".")[2])
+        fused = f", which joins {', '.join(parts)}" if parts else ""
+        raise QmoeError(f"the checkpoint has no tensor for {rows}{name}{fused}")
+
+    for slot in slots:
+        if gap := slot.missing_rows():
+            rows = "" if len(gap) == len(slot.parameter) else f"rows {gap.start} to {gap.stop - 1} of "
+            refuse(f"{slot.name}.weight", slot.name, rows)
+    matrices = {id(layer.weight) for slot in slots for layer in slot.layers if hasattr(layer, "weight")}
+    for name, parameter in model.named_parameters():
+        if ".quantized." in name or id(parameter) in matrices or isinstance(parameter, KVCacheScaleParameter):
+            continue
+        written = trace.written[storage_of(parameter)]
+        if written < parameter.numel() and (written or name not in trace.reported):
+            refuse(name, name.rpartition(".")[0], "part of " if written else "")
+
+
+def check_nothing_left(trace: Trace, unused_experts: Iterable[str], vllm_config: Any) -> None:
+    """Whole layers may go unused: they belong to another pipeline stage, or predict extra tokens."""
+    parallel, model_config = vllm_config.parallel_config, vllm_config.model_config
+    partial = parallel.pipeline_parallel_size > 1 or model_config.is_multimodal_model
+    tied = getattr(model_config.hf_text_config, "tie_word_embeddings", False)
+    live = {layer.group() for name in trace.taken if (layer := _LAYER.match(name))}
+    for name in (*trace.shapes, *unused_experts):
+        if taken := trace.taken[name]:
+            shape = trace.shapes[name]
+            split_unevenly = shape[:1] == (model_config.get_vocab_size(),)
+            if taken * parallel.tensor_parallel_size < math.prod(shape) and not split_unevenly:
+                raise QmoeError(f"{name} of shape {list(shape)} is larger than config.json describes")
+        elif not _OPTIONAL.search(name) and not (tied and "lm_head" in name):
+            layer = _LAYER.match(name)
+            if (layer.group() in live) if layer else not partial:
+                raise QmoeError(f"{name} is in the checkpoint, but the model has no place for it")

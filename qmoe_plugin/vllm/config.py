@@ -1,0 +1,75 @@
+"""The quantization config behind `--quantization qmoe` and `qmoe-<scheme>`.
+
+It holds nothing: the tensors on disk decide the format, and the loader reads them.
+"""
+
+from typing import Any, Self
+
+import torch
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
+
+from qmoe_kernels import SCHEMES, get_scheme
+from qmoe_kernels.tensor import FLOAT_DTYPES
+
+PREFIX = "qmoe-"
+NAMES = ("qmoe", *(PREFIX + scheme for scheme in SCHEMES))
+
+
+class QmoeConfig(QuantizationConfig):
+    def __new__(cls) -> Self:
+        # A config is made or unpickled in just those processes that serve with qmoe, before they load.
+        from qmoe_plugin.vllm.loader import register_loader
+
+        register_loader()
+        return super().__new__(cls)
+
+    def get_name(self) -> str:
+        return "qmoe"
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return list(FLOAT_DTYPES)
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls()
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        if user_quant in NAMES:
+            return user_quant
+        if user_quant is not None and user_quant.startswith(PREFIX):
+            # vLLM would blame a mismatch with the checkpoint; this names the real cause.
+            get_scheme(user_quant.removeprefix(PREFIX))
+        return None
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        from vllm.config import get_current_vllm_config_or_none
+        from vllm.model_executor.layers.attention import Attention, MLAAttention
+        from vllm.model_executor.layers.fused_moe import RoutedExperts
+        from vllm.model_executor.layers.linear import LinearBase
+        from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+
+        from qmoe_plugin.vllm.experts import QmoeMoEMethod
+        from qmoe_plugin.vllm.linear import QmoeLinearMethod
+        from qmoe_plugin.vllm.settings import check_load_format
+
+        if (vllm_config := get_current_vllm_config_or_none()) is not None:
+            check_load_format(vllm_config.load_config.load_format)
+        if isinstance(layer, LinearBase):
+            return QmoeLinearMethod()
+        if isinstance(layer, RoutedExperts):
+            return QmoeMoEMethod(layer.moe_config)
+        if isinstance(layer, Attention | MLAAttention) and layer.kv_cache_dtype != "fp8_e5m2":
+            return BaseKVCacheMethod(self)
+        # Many models build embeddings and routers without asking, so the loader takes all of those over.
+        return None

@@ -1,0 +1,134 @@
+"""The method for vLLM's routed experts, as a modular `FusedMoEKernel`."""
+
+import math
+from typing import Any
+
+import torch
+import vllm.model_executor.layers.fused_moe.modular_kernel as mk
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
+from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+
+from qmoe_kernels import CLAMPED_SWIGLU, Activation, Nonlinearity, QmoeError
+from qmoe_layers import QuantExperts
+
+
+def activation_of(moe: Any) -> Activation:
+    """What vLLM's `apply_moe_activation` computes for a `FusedMoEConfig`."""
+    name, limit = moe.activation.value, math.inf if moe.swiglu_limit is None else moe.swiglu_limit
+    if name == "swigluoai":
+        return CLAMPED_SWIGLU
+    if name == "swigluoai_uninterleave":
+        return Activation(alpha=moe.swiglu_alpha or 1.0, limit=limit, up_offset=moe.swiglu_beta or 0.0)
+    if name == "silu":
+        return Activation(limit=limit)
+    if (function := name.removesuffix("_no_mul")) not in list(Nonlinearity):
+        raise QmoeError(f"qmoe does not support the expert activation {name!r}")
+    return Activation(Nonlinearity(function), moe.activation.is_gated)
+
+
+def _always(*_: Any) -> bool:
+    return True
+
+
+class QmoeExperts(mk.FusedMoEExpertsModular):
+    """The stage between dispatch and combine. `experts` knows which global ids are on this rank."""
+
+    _supports_current_device = _supports_no_act_and_mul = staticmethod(_always)
+    _supports_quant_scheme = _supports_activation = _supports_parallel_config = staticmethod(_always)
+    _supports_expert_bias = _supports_batch_invariance = staticmethod(_always)
+    expects_unquantized_inputs = True
+
+    def __init__(self, moe: Any, experts: QuantExperts) -> None:
+        super().__init__(moe, FUSED_MOE_UNQUANTIZED_CONFIG)
+        self.experts = experts
+
+    @property
+    def post_gemm2_hook(self) -> None:
+        return None
+
+    @post_gemm2_hook.setter
+    def post_gemm2_hook(self, hook: Any) -> None:
+        raise QmoeError("qmoe does not support models that process each expert's output before the sum")
+
+    @staticmethod
+    def activation_format() -> Any:
+        return mk.FusedMoEActivationFormat.Standard
+
+    def router_weight_application(self) -> Any:
+        return mk.RouterWeightApplication.GEMM1
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceNoOP()
+
+    def workspace_shapes(self, M: int, N: int, K: int, *_: Any) -> tuple[tuple[int, ...], ...]:
+        return (0,), (0,), (M, K)
+
+    def apply(
+        self, output: Tensor, hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
+    ) -> None:
+        # Some all-to-all back ends pad the hidden size.
+        hidden = self.moe_config.hidden_dim_unpadded
+        output[:, :hidden] = self.experts(hidden_states[:, :hidden], topk_ids, topk_weights)
+        output[:, hidden:] = 0
+
+
+class QmoeMoEMethod(FusedMoEMethodBase):
+    """Runs `layer.quantized`, the `QuantExperts` that the loader sets."""
+
+    moe_kernel: Any
+
+    def create_weights(self, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
+        """Nothing is allocated before the checkpoint says what the formats are; refusals come first."""
+        activation_of(self.moe)
+        parallel = self.moe.moe_parallel_config
+        if self.moe.use_batched_activation_format or parallel.use_passthrough_all2all:
+            raise QmoeError(
+                f"qmoe does not support the batched all-to-all back end {parallel.all2all_backend}; "
+                "use --all2all-backend allgather_reducescatter or deepep_high_throughput"
+            )
+
+    def get_fused_moe_quant_config(self, layer: nn.Module) -> Any:
+        """Tokens travel between ranks as floats: our kernels quantize them where the weights say so."""
+        return FUSED_MOE_UNQUANTIZED_CONFIG
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.moe_kernel is not None:
+            return
+        self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        exchange = maybe_make_prepare_finalize(
+            self.moe, self.moe_quant_config, layer._expert_routing_tables(), allow_new_interface=True
+        )
+        self.moe_kernel = mk.FusedMoEKernel(exchange, QmoeExperts(self.moe, layer.quantized))
+        self._stays_local = isinstance(exchange, MoEPrepareAndFinalizeNoDPEPModular)
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any,
+        shared_experts_input: Tensor | None,
+    ) -> Tensor:
+        if self._stays_local:
+            # With nothing to dispatch or combine, the modular kernel would only add a copy.
+            return layer.quantized(x, topk_ids, topk_weights)
+        # The kernel reads only the number of local experts from its weight arguments.
+        weights = torch.empty(layer.local_num_experts, 0, 0, device="meta")
+        return self.moe_kernel.apply(
+            x,
+            weights,
+            weights,
+            topk_weights,
+            topk_ids,
+            layer.activation,
+            layer.global_num_experts,
+            layer.expert_map,
+            layer.apply_router_weight_on_input,
+            shared_experts,
+            shared_experts_input,
+        )

@@ -1,0 +1,85 @@
+"""What the user asked of qmoe through vLLM's flags, and the vLLM features that qmoe refuses."""
+
+import hashlib
+import importlib.metadata
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from qmoe_kernels import QmoeError, Scheme
+from qmoe_plugin.checkpoint import Checkpoint
+from qmoe_plugin.convert.recipe import load_recipe
+from qmoe_plugin.vllm.config import PREFIX
+
+LOAD_FORMATS = ("auto", "hf", "safetensors")
+DEFAULT_RECIPE = "int8-g64-sym"
+
+
+class Options(BaseModel):
+    """The `qmoe` table of `--additional-config`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    recipe: str | None = None
+    quantize_activations: bool = True
+
+
+def read_options(vllm_config: Any) -> Options:
+    try:
+        return Options.model_validate(vllm_config.additional_config.get("qmoe", {}))
+    except ValidationError as error:
+        faults = "; ".join(f"{'.'.join(map(str, ('qmoe', *f['loc'])))}: {f['msg']}" for f in error.errors())
+        raise QmoeError(
+            f"--additional-config: {faults}. The options are {' and '.join(Options.model_fields)}"
+        ) from None
+
+
+def choose_schemes(checkpoint: Checkpoint, quantization: str, options: Options) -> dict[str, Scheme]:
+    """What to quantize each float matrix to."""
+    named = quantization.removeprefix(PREFIX) if quantization.startswith(PREFIX) else None
+    if named and options.recipe:
+        raise QmoeError(
+            f"--quantization {quantization} and the recipe {options.recipe!r} both say how to quantize; "
+            "use --quantization qmoe with a recipe"
+        )
+    recipe = named or options.recipe
+    projections = [part for experts in checkpoint.experts.values() for part in (experts.up, experts.down)]
+    weights = [*checkpoint.weights.values(), *(weight for part in projections for weight in part.weights)]
+    if all(weight.scheme.is_float for weight in weights):
+        return load_recipe(recipe or DEFAULT_RECIPE).resolve_checkpoint(checkpoint)
+    if recipe:
+        raise QmoeError(
+            f"the checkpoint is already quantized ({checkpoint.dialect}), and loading never requantizes "
+            f"it to {recipe}; serve it with --quantization qmoe and no recipe, or use `qmoe convert`"
+        )
+    return {}
+
+
+def check_load_format(load_format: str) -> None:
+    if load_format not in LOAD_FORMATS:
+        raise QmoeError(f"qmoe reads safetensors files itself; remove --load-format {load_format}")
+
+
+def check_features(vllm_config: Any) -> None:
+    offload = vllm_config.offload_config
+    refused = {
+        "LoRA (--enable-lora)": vllm_config.lora_config is not None,
+        "expert load balancing (--enable-eplb)": vllm_config.parallel_config.enable_eplb,
+        "weight offloading (--cpu-offload-gb, --offload-group-size)": (
+            offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
+        ),
+        "weight transfer (--weight-transfer-config)": vllm_config.weight_transfer_config is not None,
+        "vLLM's online quantization (--quantization-config)": (
+            vllm_config.model_config.quantization_config is not None
+        ),
+    }
+    for feature, asked in refused.items():
+        if asked:
+            raise QmoeError(f"qmoe does not support {feature}")
+
+
+def extend_compile_key(vllm_config: Any, *facts: object) -> None:
+    """Make vLLM's cache of compiled graphs depend on `facts`. It hashes `additional_config`."""
+    extra = vllm_config.additional_config
+    text = repr((extra.get("qmoe_digest"), importlib.metadata.version("qmoe"), facts))
+    extra["qmoe_digest"] = hashlib.sha256(text.encode()).hexdigest()

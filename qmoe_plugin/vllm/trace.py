@@ -1,0 +1,111 @@
+"""Learn where a checkpoint's tensors go by watching the model's own `load_weights`.
+
+The model is given placeholders under the names of a float checkpoint. Whatever it renames, fuses, splits
+over ranks or permutes, each slot ends up knowing its rows of each stored matrix, and none has been read.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from qmoe_kernels import QmoeError
+from qmoe_plugin.checkpoint import Checkpoint
+from qmoe_plugin.vllm.placeholder import Matrices, Placeholder, rearranged
+from qmoe_plugin.vllm.slots import Slot, Write
+
+LoadWeights = Callable[[Iterable[tuple[str, Tensor]]], Iterable[str] | None]
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The same for a tensor and all its views, also on the meta device."""
+    return tensor.untyped_storage()._cdata
+
+
+class Trace(TorchDispatchMode):
+    """One run of `load_weights`. Small tensors are loaded as usual; writes to slots are only noted.
+
+    Attributes:
+        shapes: the tensors offered to the model, by name.
+        taken: how many elements of each it used.
+        written: how many elements it wrote to each other tensor, by `storage_of`.
+        reported: the parameters that it says it loaded.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, slots: Sequence[Slot], dtype: torch.dtype) -> None:
+        super().__init__()
+        self.matrices = Matrices(list(checkpoint.weights.values()))
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.taken: Counter[str] = Counter()
+        self.written: Counter[int] = Counter()
+        self.reported: set[str] = set()
+        self._slots = {storage_of(slot.parameter): slot for slot in slots}
+        self._names: dict[int, str] = {}
+        self._offered: dict[str, Tensor] = dict(self.matrices.placeholders(dtype))
+        for name, stored in checkpoint.tensors.items():
+            tensor = self._offered[name] = stored.read().clone()
+            if tensor.is_floating_point() and tensor.isnan().any():
+                raise QmoeError(f"{name} holds NaN")
+            self._names[storage_of(tensor)] = name
+
+    def run(self, load_weights: LoadWeights) -> None:
+        def offer() -> Iterator[tuple[str, Tensor]]:
+            for name in sorted(self._offered):
+                self.shapes[name] = tuple(self._offered[name].shape)
+                yield name, self._offered[name]
+
+        for slot in self._slots.values():
+            slot.open()
+        try:
+            with torch.no_grad(), self:
+                self.reported = set(load_weights(offer()) or ())
+        except (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, ValueError) as error:
+            if isinstance(error, QmoeError) or not self.shapes:
+                raise
+            name, shape = self.shapes.popitem()
+            raise QmoeError(
+                f"{name} of shape {list(shape)} does not fit the model that config.json describes ({error!r})"
+            ) from error
+        finally:
+            for slot in self._slots.values():
+                slot.close()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self:
+            # In inference mode, ops such as `reshape` and `to` arrive whole.
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        if (result := rearranged(func, args, kwargs)) is not None:
+            return result
+        if not func.is_view:
+            self._note_reads(tree_leaves((args, kwargs)))
+        target = args[0] if func._schema.is_mutable and isinstance(args[0], Tensor) else None
+        if isinstance(target, Placeholder):
+            raise NotImplementedError(f"the model changes a loaded weight in place, by {func}")
+        if target is not None:
+            if (slot := self._slots.get(storage_of(target))) is not None:
+                if func is torch.ops.aten.copy_.default and args[1].shape != target.shape:
+                    raise ValueError(f"expected {list(target.shape)}")
+                if target.numel():
+                    slot.writes.append(Write(func, target, args[1:]))
+                return target
+            self.written[storage_of(target)] += target.numel()
+
+        def read(placeholder: Placeholder) -> Tensor:
+            return self.matrices.values(placeholder, (placeholder if target is None else target).dtype)
+
+        args, kwargs = tree_map_only(Placeholder, read, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _note_reads(self, operands: list[Any]) -> None:
+        for operand in operands:
+            if isinstance(operand, Placeholder):
+                for _, stored in self.matrices.sources(operand):
+                    self.taken[f"{stored.name}.weight"] += operand.numel()
+            elif isinstance(operand, Tensor) and (name := self._names.get(storage_of(operand))):
+                self.taken[name] += operand.numel()

@@ -1,0 +1,143 @@
+"""The layers as drop-ins: signatures, state, moves, compilation and gradients."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from qmoe_kernels import QmoeError, quantize
+from qmoe_layers import ExpertBank, QuantEmbedding, QuantExperts, QuantLinear
+from tests.kernels.oracle import assert_near, moe, routing
+
+SCHEMES = ["int4-g64", "int3-g32-zp", "nvfp4", "fp8-block"]
+
+
+class Model(nn.Module):
+    def __init__(self, scheme):
+        super().__init__()
+        self.embed = QuantEmbedding(50, 96, scheme=scheme)
+        self.router = QuantLinear(96, 4, scheme=scheme)
+        self.experts = QuantExperts.from_float(torch.randn(4, 80, 96) / 8, torch.randn(4, 96, 40) / 8, scheme)
+        self.head = QuantLinear.tied_to(self.embed)
+
+    def forward(self, ids):
+        hidden = self.embed(ids)
+        weights, index = self.router(hidden).softmax(-1).topk(2)
+        return self.head(self.experts(hidden, index, weights))
+
+
+IDS = torch.arange(0, 50, 7)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_linear_and_embedding_match_their_float_forms(scheme):
+    linear, table, x = nn.Linear(96, 17), nn.Embedding(50, 96), torch.randn(2, 3, 96)
+    weight = quantize(linear.weight, scheme).dequantize(torch.float64)
+    assert_near(QuantLinear.from_float(linear, scheme)(x), F.linear(x.double(), weight, linear.bias.double()))
+    rows = quantize(table.weight, scheme).dequantize(torch.float64)
+    assert_near(QuantEmbedding.from_float(table, scheme)(IDS.view(2, 4)), rows[IDS.view(2, 4)])
+
+
+def test_fused_projections_keep_their_own_schemes():
+    schemes = ["nvfp4", "nvfp4", "int3-g32", "float", "fp8-block", "fp8-block"]
+    parts = [quantize(torch.randn(24, 96) * 8**i, scheme) for i, scheme in enumerate(schemes)]
+    bias, x = torch.randn(144), torch.randn(3, 96)
+    layer = QuantLinear.from_quantized(parts, bias)
+    assert len(layer.segments) == 4
+    for part, shift, found in zip(parts, bias.split(24), layer(x).split(24, 1), strict=True):
+        assert_near(found, x.double() @ part.dequantize(torch.float64).T + shift)
+
+
+def test_experts_of_one_layer_may_differ_in_format():
+    gate_up, down = torch.randn(4, 64, 96) / 8, torch.randn(4, 96, 32) / 8
+    banks = []
+    for members, scheme in (([3, 0], "mxfp4"), ([1, 2], "int8-g32")):
+        pair = quantize(gate_up[members], scheme), quantize(down[members], scheme)
+        gate_up[members], down[members] = (weight.dequantize() for weight in pair)
+        banks.append(ExpertBank(*pair, members=members))
+    x, (index, weights) = torch.randn(9, 96), routing(9, 4, 2)
+    index[0] = torch.tensor([-1, 4])
+    assert_near(QuantExperts(banks, 4)(x, index, weights), moe(x, gate_up, down, index, weights))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_state_dict_round_trips_in_place_and_ignores_packing(scheme, monkeypatch):
+    source, target = Model(scheme), Model(scheme)
+    addresses = [buffer.data_ptr() for buffer in target.buffers()]
+    file = io.BytesIO()
+    torch.save(source.state_dict(), file)
+    target.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert torch.equal(target(IDS), source(IDS))
+    assert addresses == [buffer.data_ptr() for buffer in target.buffers()]
+    for backend in ("reference", "triton"):
+        monkeypatch.setenv("QMOE_BACKEND", backend)
+        other = Model(scheme)
+        other.load_state_dict(source.state_dict())
+        torch.testing.assert_close(other.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
+def test_state_of_another_scheme_or_shape_is_refused():
+    layer = QuantLinear(64, 8, scheme="int8-g32-sym")
+    with pytest.raises(RuntimeError, match="holds mxfp8, but this layer is int8-g32-sym"):
+        layer.load_state_dict(QuantLinear(64, 8, scheme="mxfp8").state_dict())
+    with pytest.raises(RuntimeError, match=r"segments\.0.*\[8, 64\].*\[8, 128\]"):
+        layer.load_state_dict(QuantLinear(128, 8, scheme="int8-g32-sym").state_dict())
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_casts_and_copies_leave_the_weights_exact(scheme):
+    model = Model(scheme)
+    clone = copy.deepcopy(model)
+    assert torch.equal(clone(IDS), model(IDS))
+    assert clone.head.segments[0] is clone.embed.table is not model.embed.table
+    clone.to(torch.bfloat16)
+    assert clone(IDS).dtype == torch.bfloat16
+    assert torch.equal(clone.router.dequantize(), model.router.dequantize())
+
+
+def test_moving_to_another_device_repacks():
+    model = Model("int4-g64")
+    moved = copy.deepcopy(model).to("meta")
+    assert moved(IDS.to("meta")).shape == (8, 50)
+    moved.to_empty(device="cpu").load_state_dict(model.state_dict())
+    assert torch.equal(moved(IDS), model(IDS))
+
+
+def test_compiles_as_one_graph():
+    model = Model("int4-g64")
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for ids in (IDS, IDS[:3], IDS[:1]):
+        assert torch.equal(compiled(ids), model(ids))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("weight_on_input", [False, True])
+def test_gradients_reach_inputs_and_router_weights(weight_on_input, compiled):
+    gate_up, down = (
+        quantize(torch.randn(4, 80, 96) / 8, "nvfp4"),
+        quantize(torch.randn(4, 96, 40) / 8, "mxfp8"),
+    )
+    linear = QuantLinear(96, 96, bias=False)
+    experts = QuantExperts.from_quantized(gate_up, down, weight_on_input=weight_on_input)
+    x, (index, weights), probe = torch.randn(6, 96), routing(6, 4, 2), torch.randn(6, 96)
+    index[1, 0] = 4
+    leaves = [x.requires_grad_(), weights.requires_grad_()]
+
+    def run():
+        return experts(linear(x), index, weights)
+
+    found = (torch.compile(run, fullgraph=True, backend="aot_eager") if compiled else run)()
+    hidden = x.double() @ linear.dequantize(torch.float64).T
+    expected = moe(hidden, gate_up, down, index, weights, weight_on_input=weight_on_input)
+    for ours, theirs in zip(
+        torch.autograd.grad(found, leaves, probe), torch.autograd.grad(expected, leaves, probe), strict=True
+    ):
+        assert_near(ours, theirs.double())
+
+
+def test_misshapen_experts_are_named():
+    with pytest.raises(QmoeError, match=r"needs gate_up of shape \[4, 80, 96\], found \[4, 96, 80\]"):
+        QuantExperts.from_float(torch.randn(4, 96, 80), torch.randn(4, 96, 40), "mxfp4")
