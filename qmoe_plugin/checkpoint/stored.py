@@ -83,3 +83,8 @@ class StoredExperts:
     gate: StoredProjection | None
     up: StoredProjection
     down: StoredProjection
+
+    @property
+    def projections(self) -> list[StoredProjection]:
+        """Gate, if there is one, up and down."""
+        return [projection for projection in (self.gate, self.up, self.down) if projection is not None]

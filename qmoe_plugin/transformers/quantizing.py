@@ -37,7 +37,11 @@ def quantize_model(model: Model, recipe: Recipe | Scheme | str | os.PathLike[str
     stored_names = {id(parameter): name for name, parameter in parameters.items()}
 
     placement, devices = Placement(), {}
-    experts = {stored.down.stored_as: stored for stored in checkpoint.experts.values()}
+    experts = {
+        stored.down.stored_as: stored
+        for stored in checkpoint.experts.values()
+        if any(not schemes[projection.name].is_float for projection in stored.projections)
+    }
     dtype = getattr(model, "dtype", None) or next(model.parameters()).dtype
     for name, module in model.named_modules(remove_duplicate=False):
         parameter = module._parameters.get("down_proj" if is_experts(module) else "weight")
@@ -48,9 +52,8 @@ def quantize_model(model: Model, recipe: Recipe | Scheme | str | os.PathLike[str
             placement.weights[name] = checkpoint.weights[stored_name]
             devices[stored_name] = parameter.device
         elif stored := experts.get(stored_name):
-            if any(not schemes[part.name].is_float for part in (stored.gate, stored.up, stored.down) if part):
-                placement.experts[name] = stored
-                devices[stored.name] = parameter.device
+            placement.experts[name] = stored
+            devices[stored.name] = parameter.device
     swap_layers(model, placement, QuantizedLayers(Builder(torch.device("cpu"), dtype, schemes), devices))
     return make_saveable(model) if isinstance(model, PreTrainedModel) else model
 

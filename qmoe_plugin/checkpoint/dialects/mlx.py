@@ -71,15 +71,20 @@ class Mlx(MlxModel):
             fitting = [scheme for scheme in fitting if length // scheme.bits in widths]
         if len(fitting) != 1:
             raise QmoeError(
-                f"{codes.name} ({codes}) and {scale.name} ({scale}) are not {self._default}, as the config "
-                "says, and their shapes do not settle another scheme; give the module an entry in `quantization`"
+                f"{codes.name} ({codes}) and {scale.name} ({scale}) are not the config's {self._default}, "
+                "and their shapes do not settle another scheme; give the module an entry in `quantization`"
             )
         return fitting[0]
 
     def _input_widths(self, module: str) -> list[int]:
         config = self.text_config
         if module.endswith("down_proj"):
-            return [value for key, value in config.items() if "intermediate_size" in key]
+            sizes = {key: size for key, size in config.items() if "intermediate_size" in key and size}
+            if "shared_expert" not in module:
+                return [size for key, size in sizes.items() if "shared" not in key]
+            shared = [size for key, size in sizes.items() if "shared" in key]
+            routed = sizes.get("moe_intermediate_size") or sizes.get("intermediate_size", 0)
+            return shared or [routed * (config.get("n_shared_experts") or 1)]
         if module.endswith("o_proj") and (head := config.get("v_head_dim") or config.get("head_dim")):
             return [head * config.get("num_attention_heads", 0)]
         return [config.get("hidden_size", 0)]
