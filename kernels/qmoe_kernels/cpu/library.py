@@ -48,7 +48,13 @@ def isa() -> str:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return _open(Path(os.environ.get("QMOE_CPU_LIBRARY") or library_path(isa())))
+    return _open(library_path(isa()))
+
+
+@functools.cache
+def _bind(name: str, signature: str) -> Callable[..., int]:
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, *(_ARGUMENTS[letter] for letter in signature))
+    return prototype((name, _library()))
 
 
 def function(name: str, signature: str) -> Callable[..., None]:
@@ -57,14 +63,9 @@ def function(name: str, signature: str) -> Callable[..., None]:
     `signature` has a letter for each argument: `p` for an address or None, `i` for int64_t, `f` for float.
     """
 
-    @functools.cache
-    def bind() -> Callable[..., int]:
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int, *(_ARGUMENTS[letter] for letter in signature))
-        return prototype((name, _library()))
-
     def call(*arguments: object) -> None:
         torch.get_num_threads()  # Hands torch's thread count to OpenMP, if this thread is new to torch.
-        if bind()(*arguments):
+        if _bind(name, signature)(*arguments):
             raise QmoeError(_library().qmoe_error().decode())
 
     return call

@@ -9,6 +9,7 @@
 
 #define QMOE_EXPORT extern "C" __attribute__((visibility("default")))
 #define QMOE_INLINE inline __attribute__((always_inline))
+#define QMOE_LAMBDA __attribute__((always_inline))
 
 namespace qmoe {
 

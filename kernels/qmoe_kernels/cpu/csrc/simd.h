@@ -55,7 +55,7 @@ QMOE_INLINE void write(void* to, T value) {
 // Calls `body` with each integral constant below N.
 template <int N, class Body>
 QMOE_INLINE void unroll(Body&& body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+  [&]<int... I>(std::integer_sequence<int, I...>) QMOE_LAMBDA {
     (body(std::integral_constant<int, I>{}), ...);
   }(std::make_integer_sequence<int, N>{});
 }

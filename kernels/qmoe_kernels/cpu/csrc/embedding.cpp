@@ -1,0 +1,67 @@
+// `embedding`: the kernels' own decoders give a vector of rows, and this keeps one lane.
+#include "decoders.h"
+#include "projection.h"
+
+namespace qmoe {
+namespace {
+
+// One span of `row` of a panel, in the order of operations of `QuantizedTensor.dequantize`.
+template <class Code>
+void dequantize_span(const Format& format, const char* header, int row, int count, float* out) {
+  const int pair = row / (2 * kLanes) * 2 * kLanes, vector = row / kLanes % 2, lane = row % kLanes;
+  const char* unit = header + format.header_bytes;
+  for (int k = 0; k < count; k += kUnit, unit += Code::kBytes)
+    unroll<Code::kSteps>([&](auto step) QMOE_LAMBDA {
+      const auto value = Code::template weights<step>(unit, pair, vector)[lane];
+      float* at = out + k + Code::position(step);
+      if constexpr (std::is_same_v<typename Code::Steps, FloatSteps>) *at = value * kE4M3Factor;
+      else at[0] = value & 0xffff, at[kUnit / 2] = value >> 16;
+    });
+
+  f32v scale[1], offset[1] = {splat(-0.f)};
+  const char* shifts = header + kPanel * format.scale_bytes;
+  load_scales(format.scale, header, row - lane, scale);
+  if (format.shift == Shift::OFFSET) load_scales(format.scale, shifts, row - lane, offset);
+  const float zero = format.shift == Shift::ZERO_POINT ? uint8_t(shifts[row]) : constant_zero(format);
+  for (int k = 0; k < count; k += kLanes)
+    store(out + k, (load(out + k) - zero) * level_size(format) * scale[0][lane] + offset[0][lane]);
+}
+
+void dequantize_row(const Format& format, const char* weights, int64_t id, float row_scale, DType dtype, char* out) {
+  for (int64_t span = 0; span < format.spans(); ++span) {
+    const int64_t first = span * format.span, count = std::min(format.span, format.columns - first);
+    alignas(64) float values[kMaxSpan];
+    if (format.element == Element::FLOAT) {
+      with_float_type(DType(format.scale), [&]<class T>(T) {
+        const T* row = reinterpret_cast<const T*>(weights) + id * format.columns + first;
+        for (int k = 0; k < count; k += kLanes) store(values + k, load(row + k, count - k));
+      });
+    } else {
+      const char* header = weights + id / kPanel * format.panel_bytes + span * format.span_bytes();
+      with_code(format, [&](auto element, auto bits) {
+        dequantize_span<Decoder<element, bits>>(format, header, id % kPanel, count, values);
+      });
+    }
+    for (int k = 0; k < count; k += kLanes) store(values + k, load(values + k) * row_scale);
+    store_as(dtype, out, first, values, count);
+  }
+}
+
+}  // namespace
+
+QMOE_EXPORT int qmoe_embedding(const Format* format, const char* weights, const float* row_scale, const void* ids,
+                               DType ids_dtype, int64_t tokens, char* out, DType dtype) {
+  return guarded([&] {
+    const Indices rows{ids, ids_dtype};
+    for (int64_t token = 0; token < tokens; ++token)
+      if (rows[token] < 0 || rows[token] >= format->rows)
+        throw std::out_of_range("token id " + std::to_string(rows[token]) + " is out of range for " +
+                                std::to_string(format->rows) + " rows");
+#pragma omp parallel for if (tokens > 8)
+    for (int64_t token = 0; token < tokens; ++token)
+      dequantize_row(*format, weights, rows[token], row_scale ? row_scale[rows[token]] : 1.f, dtype,
+                     out + token * format->columns * float_bytes(dtype));
+  });
+}
+
+}  // namespace qmoe

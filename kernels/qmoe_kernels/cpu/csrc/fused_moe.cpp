@@ -1,0 +1,169 @@
+// A whole MoE layer in one parallel region, in three phases:
+//
+//   1. Prepare each token's row, once for all its experts.
+//   2. For a block of one expert's tokens and a slice of the intermediate width: gate, up, the activation,
+//      and the prepared input of the down projection.
+//   3. For a strip of the output's columns: every expert in turn, summed in float32.
+//
+// Jobs are small and handed out on demand, so skewed routing leaves no thread idle. No two write the same
+// memory, and a token's experts are summed in order of their ids, so results do not depend on the threads.
+#include <omp.h>
+
+#include <numeric>
+
+#include "activation.h"
+#include "projection.h"
+
+namespace qmoe {
+namespace {
+
+constexpr int64_t kMaxSlice = 256;  // holds the least common multiple of any span and a panel
+constexpr int64_t kSliceStride = kMaxSlice + kPanel;
+constexpr int64_t kMaxStrip = 128;
+
+// The token-expert pairs, sorted by expert.
+struct Routing {
+  std::vector<int64_t> tokens;
+  std::vector<float> shares;
+  std::vector<Block> blocks;
+
+  Routing(Indices ids, const void* weights, DType dtype, int64_t pairs, int64_t top_k, int64_t experts) {
+    std::vector<int64_t> next(experts + 1);
+    for (int64_t pair = 0; pair < pairs; ++pair)
+      if (is_expert(ids[pair], experts)) ++next[ids[pair] + 1];
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      next[expert + 1] += next[expert];
+      add_blocks(blocks, expert, next[expert], next[expert + 1]);
+    }
+    tokens.resize(next[experts]);
+    shares.resize(next[experts]);
+    with_float_type(dtype, [&]<class T>(T) {
+      for (int64_t pair = 0; pair < pairs; ++pair) {
+        if (!is_expert(ids[pair], experts)) continue;
+        const int64_t place = next[ids[pair]]++;
+        tokens[place] = pair / top_k;
+        shares[place] = to_float(static_cast<const T*>(weights)[pair]);
+      }
+    });
+  }
+};
+
+class Layer {
+ public:
+  Layer(const Projection& gate_up, const Projection& down, const Activation& activation, const Routing& routing,
+        bool weight_on_input, int64_t tokens)
+      : gate_up_(gate_up),
+        down_(down),
+        activation_(activation),
+        routing_(routing),
+        weight_on_input_(weight_on_input),
+        tokens_(tokens),
+        inputs_(tokens * gate_up.inputs.row_bytes()),
+        inner_(routing.tokens.size() * down.inputs.row_bytes()) {}
+
+  void run(const char* x, DType dtype, void* out) const {
+    const int64_t threads = omp_get_max_threads(), blocks = routing_.blocks.size();
+    const int64_t hidden = down_.format.rows, intermediate = down_.format.columns;
+    const int64_t slice = job_width(intermediate * blocks, threads * 16, std::lcm(down_.format.span, kPanel), kMaxSlice);
+    const int64_t slices = ceil_div(intermediate, slice), strip = job_width(hidden, threads * 8, kPanel, kMaxStrip);
+    const int64_t scratch_size = std::max(2 * kMaxTokens * kSliceStride, tokens_ * strip);
+    const Buffer<float> scratches(threads * scratch_size);
+
+#pragma omp parallel
+    {
+      float* scratch = scratches.get() + omp_get_thread_num() * scratch_size;
+#pragma omp for
+      for (int64_t token = 0; token < tokens_; ++token)
+        gate_up_.inputs.prepare(x + token * hidden * float_bytes(dtype), dtype, 0, hidden, input_row(token));
+
+#pragma omp for schedule(dynamic)
+      for (int64_t job = 0; job < blocks * slices; ++job) {
+        const int64_t first = job % slices * slice;
+        activate(routing_.blocks[job / slices], first, std::min(slice, intermediate - first), scratch);
+      }
+
+#pragma omp for schedule(dynamic) nowait
+      for (int64_t first = 0; first < hidden; first += strip) {
+        const int64_t width = std::min(strip, hidden - first);
+        combine(first, width, strip, scratch);
+        for (int64_t token = 0; token < tokens_; ++token)
+          store_as(dtype, out, token * hidden + first, scratch + token * strip, width);
+      }
+    }
+  }
+
+ private:
+  // The widest multiple of `step`, up to `most`, that cuts `total` into at least `jobs`.
+  static int64_t job_width(int64_t total, int64_t jobs, int64_t step, int64_t most) {
+    return std::clamp<int64_t>(total / jobs / step, 1, most / step) * step;
+  }
+
+  char* input_row(int64_t token) const { return inputs_.get() + token * gate_up_.inputs.row_bytes(); }
+  char* inner_row(int64_t pair) const { return inner_.get() + pair * down_.inputs.row_bytes(); }
+
+  // Columns [first, first + width) of a block's intermediate rows.
+  void activate(const Block& block, int64_t first, int64_t width, float* scratch) const {
+    const char* rows[kMaxTokens];
+    for (int m = 0; m < block.count; ++m) rows[m] = input_row(routing_.tokens[block.first + m]);
+    const float* factors = weight_on_input_ ? &routing_.shares[block.first] : nullptr;
+    // The up rows need not start a panel, so this computes the panels that cover them.
+    const auto project = [&](int64_t start, float* out) {
+      for (int64_t panel = start / kPanel; panel * kPanel < start + width; ++panel)
+        gate_up_.multiply(block.expert, panel, rows, block.count, factors, out + (panel - start / kPanel) * kPanel,
+                          kSliceStride);
+      return out + start % kPanel;
+    };
+    float* gate = project(first, scratch);
+    const float* up = activation_.gated ? project(down_.format.columns + first, scratch + kMaxTokens * kSliceStride) : nullptr;
+    for (int m = 0; m < block.count; ++m) {
+      for (int64_t i = 0, at = m * kSliceStride; i < width; i += kLanes, at += kLanes)
+        store(gate + at, up ? activation_(load(gate + at), load(up + at, width - i)) : activation_(load(gate + at)));
+      down_.inputs.prepare(gate + m * kSliceStride, DType::F32, first, width, inner_row(block.first + m));
+    }
+  }
+
+  // Columns [first, first + width) of every token's output, in rows of `stride`.
+  void combine(int64_t first, int64_t width, int64_t stride, float* totals) const {
+    std::fill_n(totals, tokens_ * stride, 0.f);
+    for (const Block& block : routing_.blocks) {
+      const char* rows[kMaxTokens];
+      for (int m = 0; m < block.count; ++m) rows[m] = inner_row(block.first + m);
+      for (int64_t column = 0; column < width; column += kPanel) {
+        alignas(64) float results[kMaxTokens * kPanel];
+        down_.multiply(block.expert, (first + column) / kPanel, rows, block.count, nullptr, results, kPanel);
+        for (int m = 0; m < block.count; ++m) {
+          const f32v share = splat(weight_on_input_ ? 1.f : routing_.shares[block.first + m]);
+          float* total = totals + routing_.tokens[block.first + m] * stride + column;
+          for (int n = 0; n < kPanel; n += kLanes)
+            store(total + n, fma(load(results + m * kPanel + n), share, load(total + n)));
+        }
+      }
+    }
+  }
+
+  const Projection &gate_up_, &down_;
+  const Activation& activation_;
+  const Routing& routing_;
+  const bool weight_on_input_;
+  const int64_t tokens_;
+  const Buffer<char> inputs_, inner_;
+};
+
+}  // namespace
+
+QMOE_EXPORT int qmoe_fused_moe(const Format* gate_up_format, const char* gate_up_weights,
+                               const float* gate_up_row_scale, const char* gate_up_bias, DType gate_up_bias_dtype,
+                               const Format* down_format, const char* down_weights, const float* down_row_scale,
+                               const char* down_bias, DType down_bias_dtype, const char* x, DType dtype,
+                               int64_t tokens, char* out, const void* ids, DType ids_dtype, const void* shares,
+                               DType shares_dtype, int64_t top_k, const Activation* activation,
+                               int64_t weight_on_input) {
+  return guarded([&] {
+    const Projection gate_up(*gate_up_format, gate_up_weights, gate_up_row_scale, gate_up_bias, gate_up_bias_dtype, dtype);
+    const Projection down(*down_format, down_weights, down_row_scale, down_bias, down_bias_dtype, dtype);
+    const Routing routing({ids, ids_dtype}, shares, shares_dtype, tokens * top_k, top_k, down_format->matrices);
+    Layer(gate_up, down, *activation, routing, weight_on_input, tokens).run(x, dtype, out);
+  });
+}
+
+}  // namespace qmoe

@@ -1,0 +1,85 @@
+// `matmul` and `grouped_matmul`: prepare every row once, then share out blocks of rows times runs of panels.
+#include <omp.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "projection.h"
+
+namespace qmoe {
+namespace {
+
+// Below this many multiplications, waking other threads costs more than it saves.
+constexpr int64_t kThreadedWork = 1 << 16;
+constexpr int64_t kJobsPerThread = 8;
+
+void multiply_blocks(const Projection& weight, const std::vector<Block>& blocks, const char* x, DType dtype,
+                     int64_t tokens, void* out) {
+  if (blocks.empty()) return;
+  const Format& format = weight.format;
+  const int64_t row_bytes = weight.inputs.row_bytes(), panels = format.panels(), count = blocks.size();
+  const int64_t run = std::clamp<int64_t>(panels * count / (omp_get_max_threads() * kJobsPerThread), 1, 16);
+  const int64_t runs = ceil_div(panels, run);
+  const Buffer<char> prepared(tokens * row_bytes);
+
+#pragma omp parallel if (tokens * format.rows * format.columns > kThreadedWork)
+  {
+#pragma omp for
+    for (int64_t token = 0; token < tokens; ++token)
+      weight.inputs.prepare(x + token * format.columns * float_bytes(dtype), dtype, 0, format.columns,
+                            prepared.get() + token * row_bytes);
+
+#pragma omp for schedule(dynamic) nowait
+    for (int64_t job = 0; job < count * runs; ++job) {
+      const Block& block = blocks[job / runs];
+      const char* rows[kMaxTokens];
+      for (int m = 0; m < block.count; ++m) rows[m] = prepared.get() + (block.first + m) * row_bytes;
+      const int64_t start = job % runs * run;
+      for (int64_t panel = start; panel < std::min(panels, start + run); ++panel) {
+        alignas(64) float results[kMaxTokens * kPanel];
+        weight.multiply(block.expert, panel, rows, block.count, nullptr, results, kPanel);
+        const int64_t column = panel * kPanel, width = std::min<int64_t>(kPanel, format.rows - column);
+        for (int m = 0; m < block.count; ++m)
+          store_as(dtype, out, (block.first + m) * format.rows + column, results + m * kPanel, width);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+QMOE_EXPORT int qmoe_matmul(const Format* format, const char* weights, const float* row_scale, const char* bias,
+                            DType bias_dtype, const char* x, DType dtype, int64_t tokens, char* out) {
+  return guarded([&] {
+    std::vector<Block> blocks;
+    add_blocks(blocks, 0, 0, tokens);
+    multiply_blocks({*format, weights, row_scale, bias, bias_dtype, dtype}, blocks, x, dtype, tokens, out);
+  });
+}
+
+QMOE_EXPORT int qmoe_grouped_matmul(const Format* format, const char* weights, const float* row_scale,
+                                    const char* bias, DType bias_dtype, const char* x, DType dtype, int64_t tokens,
+                                    char* out, const void* offsets, DType offsets_dtype, const void* ids,
+                                    DType ids_dtype, int64_t groups) {
+  return guarded([&] {
+    const Indices edges{offsets, offsets_dtype}, experts{ids, ids_dtype};
+    const int64_t out_bytes = format->rows * float_bytes(dtype);
+    std::vector<Block> blocks;
+    int64_t covered = 0;
+    const auto clear_until = [&](int64_t row) { std::memset(out + covered * out_bytes, 0, (row - covered) * out_bytes); };
+    for (int64_t group = 0; group < groups; ++group) {
+      const int64_t start = edges[group], stop = edges[group + 1], expert = experts[group];
+      if (start < covered || stop < start || stop > tokens)
+        throw std::out_of_range("offsets " + std::to_string(start) + " and " + std::to_string(stop) +
+                                " are out of order or out of range for " + std::to_string(tokens) + " rows");
+      if (!is_expert(expert, format->matrices)) continue;
+      clear_until(start);
+      add_blocks(blocks, expert, start, stop);
+      covered = stop;
+    }
+    clear_until(tokens);
+    multiply_blocks({*format, weights, row_scale, bias, bias_dtype, dtype}, blocks, x, dtype, tokens, out);
+  });
+}
+
+}  // namespace qmoe

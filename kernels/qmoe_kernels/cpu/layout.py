@@ -1,0 +1,123 @@
+"""Packing weights into panels of 32 rows. csrc/format.h describes the layout."""
+
+import ctypes
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from qmoe_kernels.cpu import library
+from qmoe_kernels.errors import QmoeError
+from qmoe_kernels.packed import PackedWeight, WeightSpec
+from qmoe_kernels.schemes import AFFINE_BITS, BLOCK_ALIGNMENT, Element, ScaleCode, Scheme, Shift
+from qmoe_kernels.tensor import QuantizedTensor
+
+_PANEL = 32
+_MAX_SPAN = 128
+
+# The enumerations of csrc/format.h. Float scales are numbered by their dtype.
+_ELEMENTS = {Element.FLOAT: 0, Element.UINT: 1, Element.E4M3: 2, Element.E2M1: 3}
+_SCALE_CODES = {ScaleCode.E4M3: 3, ScaleCode.E8M0: 4, ScaleCode.NONE: 5}
+_SHIFTS = {Shift.NONE: 0, Shift.OFFSET: 1, Shift.SYMMETRIC: 2, Shift.ZERO_POINT: 3}
+_WIDTHS = {Element.FLOAT: (0,), Element.UINT: AFFINE_BITS, Element.E4M3: (8,), Element.E2M1: (4,)}
+
+_pack = library.function("qmoe_pack", "ppppp")
+_unpack = library.function("qmoe_unpack", "ppppp")
+
+
+class Format(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            *("element", "scale", "shift", "bits", "matrices", "rows", "columns", "block_n", "block_k"),
+            *("span", "scale_bytes", "header_bytes", "panel_bytes"),
+        )
+    )
+
+
+def _span(scheme: Scheme) -> int:
+    """The longest run of columns, up to the kernels' limit, that never crosses a block's edge."""
+    return next(span for span in range(_MAX_SPAN, 0, -BLOCK_ALIGNMENT) if scheme.block_k % span == 0)
+
+
+@functools.cache
+def format_of(spec: WeightSpec) -> Format:
+    scheme, (*lead, rows, columns) = spec.scheme, spec.shape
+    shiftable = scheme.element is Element.UINT and scheme.scale_code is ScaleCode.FLOAT
+    if scheme.bits not in _WIDTHS[scheme.element] or (scheme.shift is not Shift.NONE and not shiftable):
+        raise QmoeError(f"the CPU kernels cannot run {scheme!r}")
+    is_float = scheme.is_float or scheme.scale_code is ScaleCode.FLOAT
+    scale_bytes = spec.scale_dtype.itemsize if is_float or scheme.scale_code is not ScaleCode.NONE else 0
+    header_bytes = _PANEL * (
+        scale_bytes + {Shift.OFFSET: scale_bytes, Shift.ZERO_POINT: 1}.get(scheme.shift, 0)
+    )
+    span = _span(scheme)
+    code_bytes = _PANEL * scheme.row_bytes(columns + -columns % BLOCK_ALIGNMENT)
+    return Format(
+        _ELEMENTS[scheme.element],
+        library.DTYPES[spec.scale_dtype] if is_float else _SCALE_CODES[scheme.scale_code],
+        _SHIFTS[scheme.shift],
+        scheme.bits,
+        math.prod(lead),
+        rows,
+        columns,
+        scheme.block_n or max(rows, 1),
+        scheme.block_k or max(columns, 1),
+        span,
+        scale_bytes,
+        header_bytes,
+        math.ceil(columns / span) * header_bytes + code_bytes,
+    )
+
+
+def packed_shape(spec: WeightSpec) -> tuple[int, ...]:
+    if spec.scheme.is_float:
+        return spec.shape
+    return *spec.shape[:-2], math.ceil(spec.shape[-2] / _PANEL), format_of(spec).panel_bytes
+
+
+def describe(spec: WeightSpec, device: torch.device) -> str:
+    arithmetic = "int16" if spec.scheme.element in (Element.UINT, Element.E2M1) else "float32"
+    return f"C++ {library.isa()}, {arithmetic} products"
+
+
+def quantizes_input(weight: QuantizedTensor, forced: bool) -> bool:
+    return False
+
+
+def _addresses(spec: WeightSpec, *tensors: Tensor | None) -> list[int | None]:
+    return [ctypes.addressof(format_of(spec)), *(None if t is None else t.data_ptr() for t in tensors)]
+
+
+def pack(weight: QuantizedTensor, spec: WeightSpec) -> list[Tensor]:
+    """The panels [..., ceil(N / 32), bytes] or the float values, then the row scale if there is one."""
+    if weight.device.type not in ("cpu", "meta"):
+        raise QmoeError(f"the CPU kernels cannot run a weight on {weight.device}")
+    fields = {name: tensor.contiguous() for name, tensor in weight.tensors().items()}
+    packed = fields["codes"]
+    if not spec.scheme.is_float:
+        packed = packed.new_empty(packed_shape(spec))
+        if packed.is_cpu and packed.numel():
+            shifts = fields.get("offset", fields.get("zero"))
+            _pack(*_addresses(spec, packed, fields["codes"], fields.get("scale"), shifts))
+    return [packed, fields["row_scale"]] if spec.has_row_scale else [packed]
+
+
+def unpack(weight: PackedWeight) -> QuantizedTensor:
+    spec, packed = weight.spec, weight.tensors[0].contiguous()
+    scheme, (*lead, rows, columns) = spec.scheme, spec.shape
+    row_scale = weight.tensors[1] if spec.has_row_scale else None
+    if scheme.is_float:
+        return QuantizedTensor(scheme, spec.shape, packed, row_scale=row_scale)
+
+    def blocks(present: bool, dtype: torch.dtype) -> Tensor | None:
+        return packed.new_zeros((*lead, *scheme.grid(rows, columns)), dtype=dtype) if present else None
+
+    codes = packed.new_empty((*lead, rows, scheme.row_bytes(columns)))
+    scale = blocks(scheme.scale_code is not ScaleCode.NONE, spec.scale_dtype)
+    zero = blocks(scheme.shift is Shift.ZERO_POINT, torch.uint8)
+    offset = blocks(scheme.shift is Shift.OFFSET, spec.scale_dtype)
+    if packed.is_cpu and packed.numel():
+        _unpack(*_addresses(spec, packed, codes, scale, offset if zero is None else zero))
+    return QuantizedTensor(scheme, spec.shape, codes, scale, zero, offset, row_scale)
