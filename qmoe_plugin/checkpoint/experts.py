@@ -64,7 +64,7 @@ def split_experts(modules: Sequence[Module]) -> tuple[list[ExpertModules], list[
 
 def _is_stacked(module: Module) -> bool:
     codes = module.find("weight", "weight_packed", "blocks")
-    return len(codes.shape) > 2 if codes else module.separator == "_"
+    return module.separator == "_" or (codes is not None and len(codes.shape) > 2)
 
 
 def _codes(module: Module) -> RawTensor:
@@ -113,7 +113,7 @@ def describe_experts(experts: ExpertModules, describe: Describe, config: Config)
         for role, members in experts.roles.items()
     }
     declared = [config[key] for key in _COUNT_KEYS if isinstance(config.get(key), int)]
-    count = max(len(members) for members in roles.values()) if not declared else declared[0]
+    count = declared[0] if declared else max(len(members) for members in roles.values())
     projections: dict[str, StoredProjection] = {}
     for role, members in roles.items():
         modules = _in_order(members, count)
@@ -127,12 +127,12 @@ def describe_experts(experts: ExpertModules, describe: Describe, config: Config)
 
 
 def _in_order(members: dict, count: int) -> list[Module]:
-    example = next(iter(members.values())).name
-    if missing := next((str(number) for number in range(count) if number not in members), None):
-        name = re.sub(r"(?<=\.experts\.)\d+", missing, example)
-        raise QmoeError(f"{name} is missing expert {missing} of {count}")
-    if len(members) > count:
-        raise QmoeError(f"{members[max(members)].name}: found {len(members)} experts, the config has {count}")
+    last = members[max(members)]
+    missing = next((number for number in range(count) if number not in members), None)
+    if missing is not None and (match := _SEPARATE.fullmatch(last.name)):
+        raise QmoeError(f"{last.name[: match.start('number')]}{missing}.{match['projection']} is missing")
+    if len(members) != count:
+        raise QmoeError(f"{last.name}: found {len(members)} experts, the config has {count}")
     return [members[number] for number in range(count)]
 
 

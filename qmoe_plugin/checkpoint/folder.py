@@ -9,7 +9,7 @@ from qmoe_plugin.checkpoint.config import read_json
 from qmoe_plugin.checkpoint.headers import Header, read_header
 
 INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
+SINGLE_FILE = "model.safetensors"
 _NUMBERED = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.safetensors")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
@@ -32,8 +32,8 @@ def shard_names(label: str, index: dict[str, str], files: Collection[str]) -> li
     """The shards that the index names or, with no index, those among `files`."""
     if index:
         return sorted(set(index.values()))
-    if _SINGLE in files:
-        return [_SINGLE]
+    if SINGLE_FILE in files:
+        return [SINGLE_FILE]
     names = {
         name for name in files if name.endswith(".safetensors") and not name.startswith((".", "adapter"))
     }

@@ -45,51 +45,58 @@ class Header:
 
 def read_header(path: Path) -> Header:
     with open(path, "rb") as file:
-        return parse_header(file, path.stat().st_size, str(path), path)
+        return _parse(file, path)
 
 
-def parse_header(file: BinaryIO, size: int, label: str, path: Path | None) -> Header:
-    """Parse the start of a file of `size` bytes. Without a `path`, its tensors cannot be read."""
-    prefix = file.read(8)
+def _parse(file: BinaryIO, path: Path) -> Header:
+    prefix, size = file.read(8), path.stat().st_size
     if prefix == _LFS_POINTER:
-        raise QmoeError(f"{label} is a Git LFS pointer, not the weights: run `git lfs pull` in its folder")
+        raise QmoeError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull` in its folder")
     start = 8 + int.from_bytes(prefix, "little")
     if start > MAX_HEADER_BYTES:
-        raise QmoeError(f"{label} is not a safetensors file: it begins with {prefix!r}")
-    _require_size(label, size, start)
+        raise QmoeError(f"{path} is not a safetensors file: it begins with {prefix!r}")
+    _require_size(path, size, start)
     try:
         entries = json.loads(file.read(start - 8))
         framework = (entries.pop("__metadata__", None) or {}).get("format")
         extents = sorted((*_extent(name, entry), name) for name, entry in entries.items())
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise QmoeError(f"{label} has a damaged safetensors header: {error}") from None
+        raise QmoeError(f"{path} has a safetensors header that cannot be used: {error}") from None
 
     tensors, end = {}, 0
     for begin, stop, name in extents:
         if begin != end:
-            raise QmoeError(f"{label} is damaged: {name} begins at byte {begin} of the data, expected {end}")
-        _require_size(label, size, start + stop)
-        layout = torch.empty(entries[name]["shape"], dtype=DTYPES[entries[name]["dtype"]], device="meta")
+            raise QmoeError(f"{path} is damaged: {name} begins at byte {begin} of the data, expected {end}")
+        _require_size(path, size, start + stop)
+        layout = layout_of(name, entries[name]["dtype"], entries[name]["shape"])
         tensors[name], end = RawTensor(name, layout, path, start + begin), stop
     if start + end != size:
-        raise QmoeError(f"{label} is damaged: {size - start - end} bytes follow its last tensor")
+        raise QmoeError(f"{path} is damaged: {size - start - end} bytes follow its last tensor")
     return Header(tensors, framework)
 
 
-def _require_size(label: str, size: int, needed: int) -> None:
+def layout_of(name: str, dtype: str, shape: list[int]) -> torch.Tensor:
+    return torch.empty(shape, dtype=_dtype(name, dtype), device="meta")
+
+
+def _dtype(name: str, code: str) -> torch.dtype:
+    if code not in DTYPES:
+        raise QmoeError(f"{name} has the unsupported dtype {code}")
+    return DTYPES[code]
+
+
+def _require_size(path: Path, size: int, needed: int) -> None:
     if size < needed:
         raise QmoeError(
-            f"{label} is truncated: it has {size:,} bytes and needs at least {needed:,}; download it again"
+            f"{path} is truncated: it has {size:,} bytes and needs at least {needed:,}; download it again"
         )
 
 
 def _extent(name: str, entry: dict[str, Any]) -> tuple[int, int]:
     dtype, shape, (begin, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
-    if dtype not in DTYPES:
-        raise ValueError(f"{name} has the unsupported dtype {dtype}")
     if not all(type(number) is int and number >= 0 for number in (*shape, begin, stop)):
         raise ValueError(f"{name} has shape {shape} and offsets {[begin, stop]}")
     too_large = math.prod(filter(None, shape)) >= 2**60
-    if too_large or stop - begin != math.prod(shape) * DTYPES[dtype].itemsize:
+    if too_large or stop - begin != math.prod(shape) * _dtype(name, dtype).itemsize:
         raise ValueError(f"{name} is {dtype} {shape} but is given {stop - begin} bytes")
     return begin, stop

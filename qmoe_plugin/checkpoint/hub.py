@@ -2,15 +2,19 @@
 
 import glob
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
 
 from qmoe_kernels import QmoeError
-from qmoe_plugin.checkpoint.folder import read_index, shard_names
+from qmoe_plugin.checkpoint.folder import SINGLE_FILE, merge_headers, read_index, shard_names
+from qmoe_plugin.checkpoint.headers import Header, layout_of
+from qmoe_plugin.checkpoint.raw import RawTensor
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+_CONNECTIONS = 8
 
 
 class HubRepository:
@@ -25,9 +29,31 @@ class HubRepository:
             names = shard_names(self._repo_id, index, ())
             self._download(self.folder.name, [glob.escape(name) for name in names], [])
             return
-        self._download(self.folder.name, ["model.safetensors"], [])
-        if not (self.folder / "model.safetensors").exists():
+        self._download(self.folder.name, [SINGLE_FILE], [])
+        if not (self.folder / SINGLE_FILE).exists():
             self._download(self.folder.name, ["*.safetensors"], ["*/*"])
+
+    def has_weights(self) -> bool:
+        """Whether the cache is known to hold every shard."""
+        names = set(read_index(self.folder).values()) or {SINGLE_FILE}
+        return all((self.folder / name).exists() for name in names)
+
+    def fetch_headers(self) -> Header:
+        """The tensors' names, dtypes and shapes, by requests for the start of each shard."""
+        index, commit = read_index(self.folder), self.folder.name
+
+        def fetch(shard: str) -> Header:
+            found = huggingface_hub.parse_safetensors_file_metadata(self._repo_id, shard, revision=commit)
+            tensors = {
+                name: RawTensor(name, layout_of(name, x.dtype, x.shape)) for name, x in found.tensors.items()
+            }
+            return Header(tensors, (found.metadata or {}).get("format"))
+
+        with self._explained(), ThreadPoolExecutor(_CONNECTIONS) as pool:
+            files = [] if index else huggingface_hub.list_repo_files(self._repo_id, revision=commit)
+            names = shard_names(self._repo_id, index, [name for name in files if "/" not in name])
+            headers = dict(zip(names, pool.map(fetch, names), strict=True))
+        return merge_headers(names, index, headers.__getitem__)
 
     def _download(self, revision: str | None, wanted: list[str], unwanted: list[str]) -> Path:
         with self._explained():
@@ -46,7 +72,9 @@ class HubRepository:
             yield
         except QmoeError:
             raise
-        except (OSError, ValueError) as error:
+        except (
+            Exception
+        ) as error:  # The client passes on its HTTP library's errors, which have no other base.
             cause = " ".join(str(error).split())
             raise QmoeError(
                 f"{self._repo_id} is not a folder, and could not be fetched from the hub: {cause}"

@@ -216,6 +216,12 @@ class StoredRows:
         return self.matrix.read(self.rows[as_slice(_within(self.name, rows, len(self.rows)))], columns)
 
 
+def take_part(weight: QuantizedTensor, rows: range | None, columns: range | None) -> QuantizedTensor:
+    """What `StoredWeight.read` gives for these rows and columns of a weight in memory."""
+    weight = weight if rows is None else take_rows(weight, rows)
+    return weight if columns is None else take_columns(weight, columns)
+
+
 def _within(name: str, run: range | None, length: int) -> range:
     if run is None:
         return range(length)

@@ -63,9 +63,16 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    path_or_id: str | os.PathLike[str], revision: str | None = None, cache_dir: str | Path | None = None
+    path_or_id: str | os.PathLike[str],
+    revision: str | None = None,
+    cache_dir: str | Path | None = None,
+    *,
+    headers_only: bool = False,
 ) -> Checkpoint:
-    """The checkpoint in a folder, or on the hub. Only headers are read."""
+    """The checkpoint in a folder, or on the hub. Only headers are read.
+
+    From the hub the weights are downloaded too, unless `headers_only`: then they may be unreadable.
+    """
     folder = Path(path_or_id).expanduser()
     if folder.is_file():
         raise QmoeError(f"{folder} is a file; give the folder that holds config.json")
@@ -75,7 +82,10 @@ def open_checkpoint(
         repository = HubRepository(path_or_id, revision, cache_dir)
         folder = repository.folder
         detect_dialect(read_config(folder))  # Refuse what is unsupported before the long download.
-        repository.download_weights()
+        if not repository.has_weights():
+            if headers_only:
+                return _describe(folder, read_config(folder), repository.fetch_headers())
+            repository.download_weights()
     folder = folder.absolute()
     return _describe(folder, read_config(folder), read_headers(folder))
 

@@ -40,12 +40,13 @@ def write_tiny(folder, family, dialect="float"):
 
     The logits come from stock transformers in float32, on the weights that the stored tensors stand for.
     """
-    folder, model = Path(folder), float_model(FAMILIES[family])
+    folder = Path(folder)
     if dialect == "float":
+        model = float_model(FAMILIES[family])
         write_expected(folder, model(INPUT_IDS).logits)
         model.bfloat16().save_pretrained(folder)
         return folder
-    tensors = _Writer(model, FAMILIES[family], DIALECTS[dialect]).write()
+    model, tensors = quantized_model(family, dialect)
     write_expected(folder, model(INPUT_IDS).logits)
     save_file(
         {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors.items()},
@@ -59,6 +60,12 @@ def write_tiny(folder, family, dialect="float"):
         config["quantization"] = config["quantization_config"]
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     return folder
+
+
+def quantized_model(family, dialect):
+    """A stock float32 model that holds the dequantized weights, and the tensors to store."""
+    model = float_model(FAMILIES[family])
+    return model, _Writer(model, FAMILIES[family], DIALECTS[dialect]).write()
 
 
 def write_expected(folder, logits):

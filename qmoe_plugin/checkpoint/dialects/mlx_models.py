@@ -7,18 +7,17 @@ import torch
 
 from qmoe_kernels import QmoeError, QuantizedTensor, Scheme
 from qmoe_kernels.schemes import FLOAT
-from qmoe_kernels.shards import take_columns, take_rows
 from qmoe_plugin.checkpoint.config import Config, text_config
 from qmoe_plugin.checkpoint.dialects.base import Dialect
 from qmoe_plugin.checkpoint.experts import unstack
-from qmoe_plugin.checkpoint.matrix import StoredMatrix
+from qmoe_plugin.checkpoint.matrix import StoredMatrix, take_part
 from qmoe_plugin.checkpoint.modules import Module
 from qmoe_plugin.checkpoint.raw import DerivedTensor, RawTensor
 from qmoe_plugin.checkpoint.stored import StoredTensor, StoredWeight
 
+# Both tables go by the start of `model_type`.
 _QWEN_NORMS = r"(input_layernorm|post_attention_layernorm|model\.norm|\.q_norm|\.k_norm)\.weight$"
 _SHIFTED_NORMS = {"qwen3_next": _QWEN_NORMS, "qwen3_5": _QWEN_NORMS, "step3p5": r"norm.*\.weight$"}
-"""By the start of `model_type`: the norms that are stored with 1 added."""
 
 _RENAMES = {
     "qwen3_5": {
@@ -33,6 +32,13 @@ _RENAMES = {
         ".mlp.share_expert.": ".share_expert.",
     },
 }
+
+
+def shifted_norms(config: Config) -> str | None:
+    """A regex that finds the norms that MLX stores with 1 added, if the family has any."""
+    family = str(config.get("model_type"))
+    norms = next((norms for key, norms in _SHIFTED_NORMS.items() if family.startswith(key)), None)
+    return norms and rf"^(?!.*vis(ion|ual)).*{norms}"
 
 
 @dataclass(frozen=True)
@@ -61,8 +67,7 @@ class _LatentProjection:
     def read(self, rows: range | None = None, columns: range | None = None) -> QuantizedTensor:
         parts = [(keys.read().dequantize().T, values.read().dequantize()) for keys, values in self.heads]
         weight = QuantizedTensor.from_float(torch.cat([part for head in parts for part in head]))
-        weight = weight if rows is None else take_rows(weight, rows)
-        return weight if columns is None else take_columns(weight, columns)
+        return take_part(weight, rows, columns)
 
 
 class MlxModel(Dialect):
@@ -72,7 +77,7 @@ class MlxModel(Dialect):
         self.text_config = text_config(config)
         family = str(config.get("model_type"))
         self._renames = next((names for key, names in _RENAMES.items() if family.startswith(key)), {})
-        self._norms = next((norms for key, norms in _SHIFTED_NORMS.items() if family.startswith(key)), None)
+        self._norms = shifted_norms(config)
 
     def rename(self, name: str) -> str:
         for theirs, ours in self._renames.items():
@@ -100,7 +105,7 @@ class MlxModel(Dialect):
     def restore_tensor(self, name: str, tensor: RawTensor) -> StoredTensor:
         if _is_swapped(tensor):
             tensor = tensor.view(lambda layout: layout.mT)
-        elif self._norms and re.search(self._norms, name) and "visual" not in name:
+        elif self._norms and re.search(self._norms, name):
             return DerivedTensor(name, tensor.shape, torch.float32, lambda: tensor.read().float() - 1)
         return super().restore_tensor(name, tensor)
 

@@ -1,0 +1,109 @@
+"""What a checkpoint holds and whether it would load, from its headers."""
+
+import functools
+import importlib.util
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from qmoe_kernels import QmoeError, Scheme, pack, quantize
+from qmoe_plugin.checkpoint.reader import Checkpoint, open_checkpoint
+from qmoe_plugin.checkpoint.stored import StoredWeight
+
+
+@dataclass(frozen=True)
+class Group:
+    """Matrices of one scheme and shape whose names differ only in their numbers."""
+
+    modules: str
+    count: int
+    shape: tuple[int, int]
+    scheme: str
+    activations: str | None
+    bits_per_weight: float
+    bytes: int
+    kernel: str
+
+
+@dataclass
+class Summary:
+    """`problems` would stop the load. `notes` say what could not be checked."""
+
+    model: str
+    device: str
+    model_type: str | None = None
+    dialect: str | None = None
+    parameters: int = 0
+    bytes: int = 0
+    bits_per_weight: float = 0.0
+    groups: list[Group] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def summarize(path_or_id: str, revision: str | None = None) -> Summary:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    summary = Summary(path_or_id, str(device))
+    try:
+        checkpoint = open_checkpoint(path_or_id, revision, headers_only=True)
+        summary.model_type, summary.dialect = checkpoint.config.get("model_type"), checkpoint.dialect
+        summary.groups = list(_groups(checkpoint, device))
+        summary.parameters = sum(group.count * math.prod(group.shape) for group in summary.groups)
+        biases = [p.bias for experts in checkpoint.experts.values() for p in experts.projections if p.bias]
+        summary.parameters += sum(math.prod(x.shape) for x in (*checkpoint.tensors.values(), *biases))
+        summary.bytes = sum(tensor.nbytes for tensor in checkpoint.raw.values())
+        summary.bits_per_weight = _bits(summary.bytes, summary.parameters)
+        _check_against_model(checkpoint, summary)
+    except QmoeError as error:
+        summary.problems.append(str(error))
+    return summary
+
+
+def _bits(nbytes: int, parameters: int) -> float:
+    return round(8 * nbytes / max(parameters, 1), 3)
+
+
+def _groups(checkpoint: Checkpoint, device: torch.device) -> Iterator[Group]:
+    routed = [w for experts in checkpoint.experts.values() for p in experts.projections for w in p.weights]
+    alike: dict[tuple, list[StoredWeight]] = defaultdict(list)
+    for is_routed, weights in ((False, checkpoint.weights.values()), (True, routed)):
+        for weight in weights:
+            pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", weight.name)
+            alike[pattern, weight.shape, weight.scheme, weight.input_scheme, is_routed].append(weight)
+    for (pattern, shape, scheme, inputs, is_routed), members in sorted(alike.items(), key=lambda x: x[0][0]):
+        nbytes = sum(weight.nbytes for weight in members)
+        yield Group(
+            modules=pattern,
+            count=len(members),
+            shape=shape,
+            scheme=scheme.name,
+            activations=inputs and inputs.name,
+            bits_per_weight=_bits(nbytes, len(members) * math.prod(shape)),
+            bytes=nbytes,
+            kernel="torch" if scheme.is_float and not is_routed else _kernel(scheme, inputs, device),
+        )
+
+
+@functools.cache
+def _kernel(scheme: Scheme, inputs: Scheme | None, device: torch.device) -> str:
+    """What the back end chooses for a small weight of these schemes."""
+    sample = quantize(torch.zeros(128, 256, dtype=torch.bfloat16), scheme)
+    return pack(replace(sample, input_scheme=inputs).to(device)).kernel
+
+
+def _check_against_model(checkpoint: Checkpoint, summary: Summary) -> None:
+    unchecked = "tensors were not matched with a model"
+    if importlib.util.find_spec("transformers") is None:
+        summary.notes.append(f"{unchecked}: transformers is not installed")
+        return
+    from qmoe_plugin.checkpoint.skeleton import empty_model, place
+    from qmoe_plugin.checkpoint.skeleton.empty import UnknownFamily
+
+    try:
+        summary.problems += place(checkpoint, empty_model(checkpoint)).problems
+    except UnknownFamily as error:  # vLLM may still know it.
+        summary.notes.append(f"{unchecked}: {error}")

@@ -1,0 +1,70 @@
+"""What is particular to MLX: per-module settings, and the changes that mlx-lm makes to a model."""
+
+import pytest
+import torch
+
+from qmoe_kernels import QmoeError
+from qmoe_plugin.checkpoint import checkpoint_from_tensors
+from tests.checkpoint.folders import assert_same, open_matrix, open_tensors, under, uneven
+from tests.tiny import encoders
+
+MXFP4 = {"bits": 4, "group_size": 32, "mode": "mxfp4"}
+
+
+def test_an_entry_inherits_nothing(tmp_path):
+    parts, real = encoders.mlx_affine(uneven(8, 128), 8, 64)
+    stored = open_matrix(
+        tmp_path, parts, quantization=MXFP4 | {"proj": {"bits": 8, "group_size": 64}, "x": False}
+    )
+    assert stored.scheme.name == "int8-g64"
+    assert_same(stored.read().dequantize(), real)
+
+
+def test_without_an_entry_the_models_sizes_settle_the_scheme(tmp_path):
+    parts, _ = encoders.mlx_affine(uneven(8, 128), 8, 64)
+    assert open_matrix(tmp_path, parts, quantization=MXFP4, hidden_size=128).scheme.name == "int8-g64"
+    assert open_matrix(tmp_path, parts, quantization=MXFP4, hidden_size=256).scheme.name == "int4-g128"
+    with pytest.raises(QmoeError, match=r"proj\.weight.*give the module an entry"):
+        open_matrix(tmp_path, parts, quantization=MXFP4)
+
+
+def test_each_expert_has_its_own_global_scale(tmp_path):
+    matrices = [uneven(32, 32) * size for size in (1, 8)]
+    encoded = [encoders.nvfp4(matrix) for matrix in matrices]
+    parts = {
+        "weight": torch.stack([x["weight"] for x, _ in encoded]).view(torch.uint32),
+        "scales": torch.stack([x["weight_scale"] for x, _ in encoded]).view(torch.uint8),
+        "global_scale": torch.stack([matrix.abs().max() for matrix in matrices]),
+    }
+    tensors = under("mlp.switch_mlp.fc1", parts) | under("mlp.switch_mlp.fc2", parts)
+    experts = open_tensors(tmp_path, tensors, quantization=MXFP4 | {"mode": "nvfp4"}).experts["mlp.experts"]
+    assert experts.gate is None
+    for stored, (_, real) in zip(experts.down.weights, encoded, strict=True):
+        assert_same(stored.read().dequantize(), real)
+
+
+@pytest.mark.parametrize(
+    ("family", "theirs", "ours"),
+    [("qwen3_next", "model", "model"), ("qwen3_5_moe", "language_model.model", "model.language_model")],
+)
+def test_shifted_norms_and_swapped_convolutions_are_restored(family, theirs, ours):
+    norm, convolution = torch.tensor([0.01171875, 1.5, 300]).bfloat16(), torch.randn(6, 4, 1)
+    tensors = {"layers.0.input_layernorm.weight": norm, "layers.0.linear_attn.norm.weight": norm}
+    tensors["layers.0.linear_attn.conv1d.weight"] = convolution
+    found = checkpoint_from_tensors(
+        {"model_type": family, "quantization": MXFP4}, under(theirs, tensors)
+    ).tensors
+    assert found[f"{ours}.layers.0.input_layernorm.weight"].read().tolist() == [-0.98828125, 0.5, 299]
+    assert torch.equal(found[f"{ours}.layers.0.linear_attn.norm.weight"].read(), norm)
+    assert torch.equal(found[f"{ours}.layers.0.linear_attn.conv1d.weight"].read(), convolution.mT)
+
+
+def test_step_gets_its_own_names_back():
+    tensors = {f"mlp.switch_mlp.{role}_proj.weight": torch.ones(2, 4, 4) for role in ("gate", "up", "down")}
+    tensors |= {"mlp.gate.gate.weight": torch.ones(2, 4), "input_layernorm.weight": torch.ones(4)}
+    checkpoint = checkpoint_from_tensors({"model_type": "step3p5"}, under("model.layers.3", tensors))
+    assert [*checkpoint.experts, *checkpoint.weights] == [
+        "model.layers.3.moe.experts",
+        "model.layers.3.moe.gate",
+    ]
+    assert not checkpoint.tensors["model.layers.3.input_layernorm.weight"].read().any()
