@@ -58,6 +58,20 @@ class Recipe:
 
         A layer's routed experts count as `<block>.experts.gate_proj`, `up_proj` and `down_proj`.
         """
+        names = list(modules)
+        stated, wide = self.stated(names), _widened(self.default)
+        return {name: stated.get(name, wide if role_of(name) is Role.EMBEDDING else FLOAT) for name in names}
+
+    def stated(self, modules: Iterable[str]) -> dict[str, Scheme]:
+        """`resolve`, without the modules that the recipe leaves to the general rules."""
+        names = list(modules)
+        by_role = {Role.PROJECTION: self.default, Role.EMBEDDING: self.embeddings}
+        return {name: scheme for name in names if (scheme := by_role.get(role_of(name)))} | self.matched(
+            names
+        )
+
+    def matched(self, modules: Iterable[str]) -> dict[str, Scheme]:
+        """`resolve`, for only the modules that a pattern takes."""
         roles = {name: role_of(name) for name in modules}
         chosen: dict[str, Scheme] = {}
         for pattern, scheme in self.modules.items():
@@ -70,17 +84,11 @@ class Recipe:
                     f"that it matches, such as {matched[0]}. The first match wins, so move it up"
                 )
             chosen = dict.fromkeys(matched, scheme) | chosen
-        by_role = {Role.PROJECTION: self.default, Role.EMBEDDING: self.embeddings or _widened(self.default)}
-        return {name: chosen.get(name, by_role.get(role, FLOAT)) for name, role in roles.items()}
+        return chosen
 
     def resolve_checkpoint(self, checkpoint: "Checkpoint") -> dict[str, Scheme]:
         """`resolve` for every weight and every projection of the experts in a checkpoint."""
-        projections = [
-            projection.name
-            for experts in checkpoint.experts.values()
-            for projection in (experts.gate, experts.up, experts.down)
-            if projection is not None
-        ]
+        projections = [part.name for experts in checkpoint.experts.values() for part in experts.projections]
         return self.resolve([*checkpoint.weights, *projections])
 
 

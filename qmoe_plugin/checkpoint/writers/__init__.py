@@ -2,8 +2,8 @@
 
 from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.contents import Contents, HeldTensor, HeldWeight
-from qmoe_plugin.checkpoint.writers.files import save_checkpoint, write_checkpoint
-from qmoe_plugin.checkpoint.writers.formats import choose_writer, writers_for
+from qmoe_plugin.checkpoint.writers.files import save_checkpoint
+from qmoe_plugin.checkpoint.writers.formats import choose_writer
 
 __all__ = [
     "Contents",
@@ -12,6 +12,4 @@ __all__ = [
     "Writer",
     "choose_writer",
     "save_checkpoint",
-    "write_checkpoint",
-    "writers_for",
 ]

@@ -43,8 +43,12 @@ class Writer(ABC):
         self.family = str(text_config(contents.config).get("model_type"))
 
     @abstractmethod
-    def refusal(self, weight: StoredWeight) -> str | None:
-        """Why the format cannot hold this quantized weight, if it cannot."""
+    def scheme_refusal(self, weight: StoredWeight) -> str | None:
+        """Why the format cannot hold any weight with this one's schemes, if it cannot."""
+
+    @abstractmethod
+    def module_refusal(self, weight: StoredWeight) -> str | None:
+        """Why it cannot hold them in a module of this name and shape, if it cannot."""
 
     @abstractmethod
     def encode(self, weight: QuantizedTensor) -> dict[str, Tensor]:
@@ -54,11 +58,18 @@ class Writer(ABC):
     def settings(self) -> Config:
         """What the format adds to the config."""
 
+    def refusal(self, weight: StoredWeight) -> str | None:
+        """Why the format cannot hold this quantized weight, if it cannot."""
+        return (
+            "it has no act-order"
+            if weight.act_order
+            else self.scheme_refusal(weight) or self.module_refusal(weight)
+        )
+
     def check(self) -> None:
         """Refuse, from headers alone, what the format cannot hold."""
         for weight in self.quantized:
-            reason = "it has no act-order" if weight.act_order else self.refusal(weight)
-            if reason:
+            if reason := self.refusal(weight):
                 raise QmoeError(f"{self.name} cannot hold {weight.name} in {weight.scheme}: {reason}")
 
     def _require_alike(self, weights: Sequence[StoredWeight], reason: str) -> None:

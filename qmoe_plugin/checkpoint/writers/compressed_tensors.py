@@ -25,11 +25,14 @@ _Schemes = tuple[Scheme, Scheme | None]
 class CompressedTensorsWriter(Writer):
     name = "compressed-tensors"
 
-    def refusal(self, weight: StoredWeight) -> str | None:
+    def scheme_refusal(self, weight: StoredWeight) -> str | None:
         scheme = weight.scheme
         if scheme.shift is Shift.OFFSET:
             return f"it has no float offsets; use {scheme}-zp or {scheme}-sym"
-        if scheme.block_n == 1 and weight.shape[1] % (scheme.block_k or 1):
+        return None
+
+    def module_refusal(self, weight: StoredWeight) -> str | None:
+        if weight.scheme.block_n == 1 and weight.shape[1] % (weight.scheme.block_k or 1):
             return f"its {weight.shape[1]} inputs are not whole groups"
         return None
 

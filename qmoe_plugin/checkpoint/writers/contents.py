@@ -1,5 +1,6 @@
 """What a writer is given: the form that readers give, whether it lies on disk or in memory."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -24,12 +25,18 @@ class Contents:
 
     def projections(self) -> Iterator[StoredProjection]:
         for experts in self.experts.values():
-            yield from (part for part in (experts.gate, experts.up, experts.down) if part is not None)
+            yield from experts.projections
 
     def modules(self) -> dict[str, list[StoredWeight]]:
         """Every matrix, under the name that recipes know it by. A projection has one for each expert."""
         single = {name: [weight] for name, weight in self.weights.items()}
         return single | {projection.name: list(projection.weights) for projection in self.projections()}
+
+    @property
+    def parameter_count(self) -> int:
+        matrices = [weight for weights in self.modules().values() for weight in weights]
+        others = [*self.tensors.values(), *(part.bias for part in self.projections() if part.bias)]
+        return sum(math.prod(shape) for shape in (*(x.shape for x in matrices), *(x.shape for x in others)))
 
     @property
     def dtype(self) -> torch.dtype:

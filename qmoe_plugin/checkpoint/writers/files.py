@@ -87,13 +87,13 @@ def plan_shards(pieces: list[Piece], shard_bytes: int) -> dict[str, list[Piece]]
     return files
 
 
-def write_checkpoint(
+def write_weights(
     folder: Path,
     writer: Writer,
     shard_bytes: int = SHARD_BYTES,
     advance: Callable[[int], object] = lambda nbytes: None,
 ) -> None:
-    """Write the shards that `folder` lacks, one at a time, then the index, and the config last.
+    """Write the shards that `folder` lacks, one at a time, and then the index.
 
     Whatever `folder` holds must come from an earlier call with the same arguments.
     """
@@ -108,6 +108,10 @@ def write_checkpoint(
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(homes.items()))}
         write_text(folder / INDEX, json.dumps(index, indent=2) + "\n")
+
+
+def write_config(folder: Path, writer: Writer) -> None:
+    """Write this last: no reader takes a folder without it for a checkpoint."""
     write_text(folder / _CONFIG, json.dumps(writer.config(), indent=2) + "\n")
 
 
@@ -132,7 +136,8 @@ def save_checkpoint(
     writer, folder = choose_writer(contents, format), Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
-        write_checkpoint(Path(scratch), writer, shard_bytes)
+        write_weights(Path(scratch), writer, shard_bytes)
+        write_config(Path(scratch), writer)
         for path in sorted(folder.iterdir(), key=lambda path: path.name != _CONFIG):
             if path.name in (_CONFIG, INDEX) or _SHARD.fullmatch(path.name):
                 path.unlink()

@@ -16,13 +16,18 @@ _INPUT_SCHEMES = {FP8_BLOCK: [fp8_block(1, 128)], FP8_TENSOR: [FP8_CHANNEL, FP8_
 class Fp8Writer(Writer):
     name = "fp8"
 
-    def refusal(self, weight: StoredWeight) -> str | None:
+    def scheme_refusal(self, weight: StoredWeight) -> str | None:
         if weight.scheme not in _INPUT_SCHEMES:
             return f"its schemes are {', '.join(map(str, _INPUT_SCHEMES))}"
+        if weight.input_scheme not in _INPUT_SCHEMES[weight.scheme]:
+            return "its readers always quantize activations to FP8, and this weight does not declare that"
+        return None
+
+    def module_refusal(self, weight: StoredWeight) -> str | None:
         if role_of(weight.name) is not Role.PROJECTION:
             return "its readers keep embeddings, heads and routers in float"
-        if weight.input_scheme not in _INPUT_SCHEMES[weight.scheme]:
-            return "its readers always quantize activations, to FP8 in the weight's own groups"
+        if weight.scheme == MXFP8 and weight.shape[1] % MXFP8.block_k:
+            return f"its {weight.shape[1]} inputs are not whole groups"
         return None
 
     def check(self) -> None:

@@ -19,14 +19,17 @@ from qmoe_plugin.checkpoint.writers.base import Piece, Writer, tensor_nbytes, te
 class MlxWriter(Writer):
     name = framework = "mlx"
 
-    def refusal(self, weight: StoredWeight) -> str | None:
+    def scheme_refusal(self, weight: StoredWeight) -> str | None:
         scheme = weight.scheme
         if scheme.shift is Shift.ZERO_POINT:
             return f"it has float offsets, not zero points; use {replace(scheme, shift=Shift.OFFSET)}"
         is_affine = scheme.element is Element.UINT and scheme.block_k in AFFINE_GROUPS
         if not is_affine and scheme not in (MXFP4, MXFP8, NVFP4):
             return "its schemes are int<bits>-g<group>, mxfp4, mxfp8 and nvfp4"
-        if weight.shape[1] % max(scheme.block_k, 32):
+        return None
+
+    def module_refusal(self, weight: StoredWeight) -> str | None:
+        if weight.shape[1] % max(weight.scheme.block_k, 32):
             return f"its {weight.shape[1]} inputs are not whole groups"
         return mlx_models.refusal(weight.name, self.contents.config)
 

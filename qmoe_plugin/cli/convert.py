@@ -1,0 +1,77 @@
+"""`qmoe convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+
+
+def progress_bars() -> Progress:
+    """On standard error, so that results can be piped."""
+    return Progress(*Progress.get_default_columns(), TimeElapsedColumn(), console=Console(stderr=True))
+
+
+def convert(
+    source: Annotated[str, typer.Argument(help="A folder or hub id, float or already quantized.")],
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    recipe: Annotated[
+        str | None,
+        typer.Option(help="A scheme such as int4-g64, or a YAML file. Without one, schemes are kept."),
+    ] = None,
+    format: Annotated[
+        str | None,
+        typer.Option(help="compressed-tensors, fp8 or mlx. By default, the most widely read that fits."),
+    ] = None,
+    size: Annotated[str | None, typer.Option(help="Choose schemes to fit this size, such as 700MB.")] = None,
+    bits: Annotated[
+        float | None, typer.Option(help="Choose schemes to fit this mean, scales included.")
+    ] = None,
+    calibrate: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A text file, or `builtin`, to round the weights for.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=2, help="The most tokens of that text to use.")] = 16384,
+    search: Annotated[
+        bool, typer.Option(help="Search each block's scale, or take it from the extremes.")
+    ] = True,
+    activations: Annotated[
+        bool | None,
+        typer.Option(help="Declare FP8 or FP4 activations for such weights. By default, for FP8 alone."),
+    ] = None,
+    device: Annotated[str, typer.Option(help="Where to compute, such as cuda.")] = "cpu",
+    shard_size: Annotated[
+        str, typer.Option(help="The size of a file, and so of what is held in memory.")
+    ] = "1GB",
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+) -> None:
+    """Quantize a model, or change its format. If it is interrupted, the same command resumes."""
+    from qmoe_plugin.convert import job
+    from qmoe_plugin.convert.budget import parse_size
+    from qmoe_plugin.convert.plan import Options
+    from qmoe_plugin.convert.text import CALIBRATION_SAMPLE
+
+    text = None if calibrate is None else Path(calibrate)
+    with progress_bars() as progress:
+        done = job.convert(
+            source,
+            out,
+            recipe,
+            Options(format, activations, search, device),
+            size=None if size is None else parse_size(size),
+            bits=bits,
+            calibration=CALIBRATION_SAMPLE if calibrate == "builtin" else text,
+            tokens=tokens,
+            shard_bytes=parse_size(shard_size),
+            revision=revision,
+            progress=progress,
+        )
+    print(
+        f"Wrote {out}: {done.format}, {done.nbytes / 1e6:,.1f} MB, {done.bits_per_weight:.2f} bits per weight"
+    )
+    for scheme, count in done.weights.items():
+        print(f"  {scheme:<15}{count / sum(done.weights.values()):>7.1%} of the weights")
+    if size is not None or bits is not None:
+        print(f"The chosen recipe is {out / job.RECIPE_FILE}")
+    for note in done.notes:
+        print(f"Note: {note}")

@@ -1,0 +1,171 @@
+"""Choosing a scheme for each module, so that a model fits a size with the least loss."""
+
+import glob
+import heapq
+import math
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import pydantic
+
+from qmoe_kernels import QmoeError, Scheme
+from qmoe_kernels.schemes import AFFINE_BITS, AFFINE_GROUPS, FLOAT, Element, Shift, affine
+from qmoe_plugin.checkpoint import Checkpoint
+from qmoe_plugin.checkpoint.roles import Role, role_of
+from qmoe_plugin.checkpoint.writers import Writer
+from qmoe_plugin.checkpoint.writers.base import natural_order
+from qmoe_plugin.checkpoint.writers.fp8 import Fp8Writer
+from qmoe_plugin.checkpoint.writers.mlx import MlxWriter
+from qmoe_plugin.convert.plan import Options, Planner, plan
+from qmoe_plugin.convert.recipe import Recipe
+
+_BYTES_AROUND_A_MATRIX = 800
+"""At most, for its tensors' entries in a header, the index and the config, and for its smallest tensors."""
+
+
+def parse_size(text: str) -> int:
+    """Bytes, from a size such as `700MB` or `1.5 GiB`."""
+    try:
+        if re.fullmatch(r"\s*\d*\.?\d+\s*([kmgt]i?b?|b)\s*", text, re.IGNORECASE):
+            return int(
+                pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text.lower().rstrip("b ") + "b")
+            )
+    except pydantic.ValidationError:
+        pass
+    raise QmoeError(f"{text!r} is not a size; give a number with a unit, such as 700MB or 1.5GiB")
+
+
+def tensor_bytes(writer: Writer) -> int:
+    return sum(piece.nbytes for piece in writer.pieces())
+
+
+@dataclass(frozen=True)
+class Group:
+    """Modules that get one scheme, and their size in each that they may get."""
+
+    modules: list[str]
+    sizes: dict[Scheme, int]
+
+
+class Budget:
+    """The choices that a size leaves open. Building one refuses a size that cannot be met.
+
+    `size` is that of the whole folder, of which `other_files` is taken. `bits` counts every tensor.
+    Whatever `recipe` names keeps its scheme, and the recipe's default says which integer schemes to use.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        recipe: Recipe | None,
+        options: Options,
+        size: int | None,
+        bits: float | None,
+        other_files: int,
+    ) -> None:
+        if options.format == Fp8Writer.name:
+            raise QmoeError("a budget chooses among integer schemes, which the fp8 format cannot hold")
+        usual = Shift.OFFSET if options.format in (None, MlxWriter.name) else Shift.ZERO_POINT
+        recipe = recipe or Recipe(affine(4, 64, usual))
+        if recipe.default.element is not Element.UINT:
+            raise QmoeError(
+                f"a budget chooses among integer schemes, but the recipe's default is {recipe.default}"
+            )
+        writer = plan(checkpoint, recipe, options)
+        self.options = replace(options, format=writer.name)
+        self._planner, self._recipe = Planner(checkpoint, type(writer), options), recipe
+        self._planned = writer.contents.modules()
+        self.modules, self.dtype = self._planner.source.modules(), writer.dtype
+        self.groups = self._groups(Shift.OFFSET if isinstance(writer, MlxWriter) else recipe.default.shift)
+
+        open_now = sum(
+            w.nbytes for group in self.groups for name in group.modules for w in self._planned[name]
+        )
+        fixed, count = tensor_bytes(writer) - open_now, writer.contents.parameter_count
+        least = fixed + sum(min(group.sizes.values()) for group in self.groups)
+        entries = len(writer.pieces()) + len(self.modules)
+        around = other_files + _BYTES_AROUND_A_MATRIX * entries
+        allowed = math.floor(bits * count / 8) if bits is not None else (size or 0) - around
+        if allowed < least:
+            raise QmoeError(
+                f"the budget cannot be met: with every weight that it may choose at {AFFINE_BITS[0]} bits, "
+                f"the checkpoint takes {math.ceil((least + around) / 1e4) / 100:,}MB, "
+                f"or {math.ceil(800 * least / count) / 100} bits for each weight"
+            )
+        self.room = allowed - fixed
+
+    def _groups(self, shift: Shift) -> list[Group]:
+        pinned = self._recipe.matched(self.modules)
+        ladder = [affine(bits, size, shift) for bits in AFFINE_BITS for size in AFFINE_GROUPS]
+        members = defaultdict(list)
+        for name in self.modules:
+            is_open = role_of(name) is Role.PROJECTION or (
+                role_of(name) is Role.EMBEDDING and shift is Shift.OFFSET and not self._recipe.embeddings
+            )
+            if is_open and name not in pinned:
+                # Gate and up run as one matrix, which is fastest in one scheme.
+                members[re.sub(r"\.(gate|up)_proj$", "", name)].append(name)
+        groups = []
+        for names in members.values():
+            firsts = [(self.modules[name][0], len(self.modules[name])) for name in names]
+            sizes = {}
+            for scheme in (*ladder, FLOAT):
+                planned = [(self._planner.weight(weight, scheme), count) for weight, count in firsts]
+                if all(self._planner.holds(weight) for weight, _ in planned):
+                    sizes[scheme] = sum(weight.nbytes * count for weight, count in planned)
+            groups.append(Group(names, sizes))
+        return groups
+
+    def choose(
+        self, sensitivity: Mapping[str, float], errors: Mapping[str, Mapping[Scheme, float]]
+    ) -> Recipe:
+        """The recipe of least summed `sensitivity * error`. An unmeasured module counts as typical."""
+        typical = statistics.median(sensitivity.values())
+        losses = [
+            {
+                scheme: sum(sensitivity.get(name, typical) * errors[name][scheme] for name in group.modules)
+                for scheme in group.sizes
+            }
+            for group in self.groups
+        ]
+        picked = allocate([group.sizes for group in self.groups], losses, self.room)
+        schemes = self._recipe.matched(self.modules)
+        schemes |= {
+            name: scheme for group, scheme in zip(self.groups, picked, strict=True) for name in group.modules
+        }
+        projections = Counter(scheme for name, scheme in schemes.items() if role_of(name) is Role.PROJECTION)
+        default = projections.most_common(1)[0][0] if projections else self._recipe.default
+        named = [name for name in schemes if schemes[name] != default or role_of(name) is not Role.PROJECTION]
+        patterns = {glob.escape(name): schemes[name] for name in sorted(named, key=natural_order)}
+        return Recipe(default, self._recipe.embeddings, patterns)
+
+
+def allocate(
+    sizes: Sequence[Mapping[Scheme, int]], losses: Sequence[Mapping[Scheme, float]], room: int
+) -> list[Scheme]:
+    """Start each group at its smallest, then keep taking the upgrade that fits and gains most for a byte."""
+    picked = [min(options, key=options.__getitem__) for options in sizes]
+    room -= sum(options[scheme] for options, scheme in zip(sizes, picked, strict=True))
+    offers: list[tuple[float, int, int, Scheme]] = []
+
+    def offer(group: int) -> None:
+        size, loss = sizes[group][picked[group]], losses[group][picked[group]]
+        upgrades = [
+            ((losses[group][scheme] - loss) / max(larger - size, 1), group, larger - size, scheme)
+            for scheme, larger in sizes[group].items()
+            if losses[group][scheme] < loss and larger - size <= room
+        ]
+        if upgrades:
+            heapq.heappush(offers, min(upgrades, key=lambda upgrade: upgrade[0]))
+
+    for group in range(len(sizes)):
+        offer(group)
+    while offers:
+        _, group, extra, scheme = heapq.heappop(offers)
+        if extra <= room:
+            picked[group], room = scheme, room - extra
+        offer(group)
+    return picked

@@ -1,0 +1,172 @@
+"""A whole conversion: check everything, choose schemes, calibrate, write."""
+
+import hashlib
+import importlib.metadata
+import math
+import shutil
+from pathlib import Path
+
+import torch
+from rich.progress import Progress
+from torch import Tensor
+
+from qmoe_kernels import QmoeError
+from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
+from qmoe_plugin.checkpoint.writers import Writer
+from qmoe_plugin.checkpoint.writers.files import SHARD_BYTES, write_config, write_text, write_weights
+from qmoe_plugin.checkpoint.writers.formats import writers_for
+from qmoe_plugin.convert.budget import Budget, tensor_bytes
+from qmoe_plugin.convert.companions import RECIPE_FILE, companion_files, copy_companions
+from qmoe_plugin.convert.plan import Options, plan, planned_weights
+from qmoe_plugin.convert.recipe import Recipe, load_recipe
+from qmoe_plugin.convert.running import checked_device, matrix_count, needing, step
+from qmoe_plugin.convert.summary import Converted, summarize
+from qmoe_plugin.convert.text import CALIBRATION_SAMPLE, read_windows
+from qmoe_plugin.convert.workspace import Workspace, check_destination, workspace
+
+CALIBRATION_TOKENS = 16384
+
+_SENSITIVITY_WINDOWS = 4
+
+
+def convert(
+    source: str | Path,
+    out: str | Path,
+    recipe: Recipe | str | Path | None = None,
+    options: Options | None = None,
+    *,
+    size: int | None = None,
+    bits: float | None = None,
+    calibration: Path | None = None,
+    tokens: int = CALIBRATION_TOKENS,
+    shard_bytes: int = SHARD_BYTES,
+    revision: str | None = None,
+    progress: Progress | None = None,
+) -> Converted:
+    """Write the model `source`, a folder or hub id, to the new folder `out`. See `qmoe convert --help`."""
+    options, out = options or Options(), Path(out).expanduser().absolute()
+    chosen = None if recipe is None else load_recipe(recipe)
+    _check_arguments(options, size, bits, calibration)
+    check_destination(out)
+    checkpoint = open_checkpoint(source, revision)
+    assert checkpoint.folder is not None
+    companions = companion_files(checkpoint.folder)
+    other_files = sum((checkpoint.folder / path).stat().st_size for path in companions)
+
+    budget = ids = None
+    if size is not None or bits is not None:
+        budget = Budget(checkpoint, chosen, options, size, bits, other_files)
+        options = budget.options
+    else:
+        writer = plan(checkpoint, chosen, options)
+        _check_calibration(writer, calibration)
+    if budget or calibration:
+        with needing("transformers", "tokenizing"):
+            ids = read_windows(calibration or CALIBRATION_SAMPLE, checkpoint, tokens).ids
+    job = {
+        "source": _identify(checkpoint),
+        "recipe": chosen and chosen.digest,
+        "set of options": [options.format, options.activations, options.search, shard_bytes],
+        "budget": [size, bits],
+        "text": [
+            bool(calibration),
+            None if ids is None else hashlib.sha256(ids.numpy().tobytes()).hexdigest(),
+        ],
+        "version of qmoe": importlib.metadata.version("qmoe"),
+    }
+    with workspace(out, job) as work:
+        if budget and ids is not None:
+            if not (work.output / RECIPE_FILE).exists():
+                found = _choose_recipe(checkpoint, budget, ids, bool(calibration), progress)
+                write_text(work.output / RECIPE_FILE, found.to_yaml())
+            chosen = load_recipe(work.output / RECIPE_FILE)
+            writer = plan(checkpoint, chosen, options)
+        _check_space(work, tensor_bytes(writer) * (2 if calibration else 1) + other_files)
+        if calibration and ids is not None:
+            writer = _calibrated(checkpoint, writer, ids, options, work, progress)
+        with step(progress, f"Writing {writer.name}", tensor_bytes(writer)) as advance:
+            write_weights(work.output, writer, shard_bytes, advance)
+        copy_companions(checkpoint.folder, companions, work.output)
+        write_config(work.output, writer)
+    return summarize(chosen, writer, out, work.resumed)
+
+
+def _check_arguments(
+    options: Options, size: int | None, bits: float | None, calibration: Path | None
+) -> None:
+    writers_for(options.format, ())
+    checked_device(options.device)
+    if size is not None and bits is not None:
+        raise QmoeError("give --size or --bits, not both")
+    if bits is not None and not 0 < bits <= 32:
+        raise QmoeError(f"--bits must be above 0 and at most 32, found {bits}")
+    if options.activations and options.format == "mlx":
+        raise QmoeError("the mlx format cannot declare quantized activations")
+    if calibration and not options.search:
+        raise QmoeError("--calibrate searches each block's scale, so it cannot go with --no-search")
+    if calibration and (not calibration.expanduser().exists() or calibration.expanduser().is_dir()):
+        raise QmoeError(f"there is no text file {calibration}; give a path, or `builtin`")
+
+
+def _check_calibration(writer: Writer, calibration: Path | None) -> None:
+    weights = planned_weights(writer)
+    static = next((weight for weight in weights if weight.needs_input_scale), None)
+    if static and not calibration:
+        raise QmoeError(f"{static.input_scheme} activations have a stored scale, so they need --calibrate")
+    if calibration and not static and not any(weight.is_rounded for weight in weights):
+        raise QmoeError("--calibrate has nothing to do: every weight keeps the source's codes")
+
+
+def _identify(checkpoint: Checkpoint) -> str:
+    """Changes when the source's config, headers or files do."""
+    files = sorted({tensor.file for tensor in checkpoint.raw.values() if tensor.file})
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return hashlib.sha256(repr((checkpoint.digest, stamps)).encode()).hexdigest()
+
+
+def _check_space(work: Workspace, needed: int) -> None:
+    needed -= sum(path.stat().st_size for folder in (work.output, work.scratch) for path in folder.rglob("*"))
+    if needed > (free := shutil.disk_usage(work.output).free):
+        raise QmoeError(
+            f"the disk of {work.output.parent} has {free / 1e6:,.0f} MB free, "
+            f"and the conversion needs {math.ceil(needed / 1e6):,} MB"
+        )
+
+
+def _choose_recipe(
+    checkpoint: Checkpoint, budget: Budget, ids: Tensor, calibrated: bool, progress: Progress | None
+) -> Recipe:
+    with needing("transformers", "a budget"):
+        from qmoe_plugin.convert.sensitivity import PASSES, measure_sensitivity, relative_errors
+
+    spread = ids[torch.linspace(0, len(ids) - 1, min(len(ids), _SENSITIVITY_WINDOWS)).long()]
+    with step(progress, "Measuring sensitivity", PASSES * matrix_count(checkpoint)) as advance:
+        device = torch.device(budget.options.device)
+        sensitivity = measure_sensitivity(checkpoint, spread, calibrated, device, advance)
+    errors = {}
+    with step(progress, "Trying schemes", len(budget.groups)) as advance:
+        for group in budget.groups:
+            for name in group.modules:
+                measured = relative_errors(budget.modules[name], list(group.sizes), budget.dtype)
+                errors[name] = dict(zip(group.sizes, measured, strict=True))
+            advance(1)
+    return budget.choose(sensitivity, errors)
+
+
+def _calibrated(
+    checkpoint: Checkpoint,
+    writer: Writer,
+    ids: Tensor,
+    options: Options,
+    work: Workspace,
+    progress: Progress | None,
+) -> Writer:
+    with needing("transformers", "--calibrate"):
+        from qmoe_plugin.convert.calibrate import calibrate, with_files
+
+    writer, finished = with_files(writer, work.scratch), work.scratch / "finished"
+    if not finished.exists():
+        with step(progress, "Calibrating", matrix_count(checkpoint)) as advance:
+            calibrate(checkpoint, writer, ids, torch.device(options.device), advance)
+        write_text(finished, "")
+    return writer

@@ -1,0 +1,179 @@
+"""From headers alone: what each weight of a checkpoint becomes, and in which format."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+import torch
+
+from qmoe_kernels import QmoeError, Scheme
+from qmoe_kernels.codes import E2M1_MAX, E4M3_MAX
+from qmoe_kernels.schemes import (
+    AFFINE_GROUPS,
+    FLOAT,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    NVFP4,
+    Element,
+    ScaleCode,
+    Shift,
+    fp8_block,
+)
+from qmoe_plugin.checkpoint import Checkpoint, StoredWeight
+from qmoe_plugin.checkpoint.roles import Role, role_of
+from qmoe_plugin.checkpoint.writers import Contents, Writer
+from qmoe_plugin.checkpoint.writers.formats import first_that_holds, writers_for
+from qmoe_plugin.checkpoint.writers.fp8 import Fp8Writer
+from qmoe_plugin.checkpoint.writers.mlx import MlxWriter
+from qmoe_plugin.convert.planned import PlannedWeight, Rounding, SharedPeak, keeps_codes
+from qmoe_plugin.convert.recipe import Recipe
+
+_FUSED = re.compile(r"\.(?:([qkv]_proj)|(gate_proj|up_proj|w1|w3)|(q_a_proj|kv_a_proj_with_mqa))$")
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to convert.
+
+    Attributes:
+        format: None picks the most widely read one that holds the recipe.
+        activations: whether to declare quantized activations. None keeps a source's declaration, and
+            makes a dynamic one for new FP8 weights.
+        search: False gives plain rounding.
+    """
+
+    format: str | None = None
+    activations: bool | None = None
+    search: bool = True
+    device: str = "cpu"
+
+
+def contents_of(checkpoint: Checkpoint) -> Contents:
+    return Contents(checkpoint.config, checkpoint.weights, checkpoint.experts, checkpoint.tensors)
+
+
+def planned_weights(writer: Writer) -> list[PlannedWeight]:
+    return [cast(PlannedWeight, weight) for _, weight in writer.linear_layers()]
+
+
+def fused_with(name: str) -> str:
+    """The same for modules that engines join into one matrix."""
+    return _FUSED.sub(lambda match: f".{match.lastindex}", name)
+
+
+def plan(checkpoint: Checkpoint, recipe: Recipe | None, options: Options) -> Writer:
+    """A writer whose weights are `PlannedWeight`s. With no recipe, each keeps its scheme."""
+    modules = contents_of(checkpoint).modules()
+    if recipe:
+        schemes = set(recipe.stated(modules).values())
+    else:
+        schemes = {weight.scheme for weights in modules.values() for weight in weights}
+
+    def build(kind: type[Writer]) -> Writer:
+        return kind(Planner(checkpoint, kind, options).contents(recipe))
+
+    writer = first_that_holds(writers_for(options.format, schemes), build)
+    if not writer.quantized:
+        raise QmoeError(
+            f"the recipe leaves every weight in float{' in this format' * bool(schemes - {FLOAT})}"
+            if recipe
+            else "the source is not quantized, so give --recipe, --size or --bits"
+        )
+    return writer
+
+
+class Planner:
+    """Plans a checkpoint's weights for one format."""
+
+    def __init__(self, checkpoint: Checkpoint, kind: type[Writer], options: Options) -> None:
+        self.source, self._options, self._dialect = contents_of(checkpoint), options, checkpoint.dialect
+        self._writer, self._mlx, dtype = kind(self.source), kind is MlxWriter, self.source.dtype
+        fp8_scale_dtype = torch.float32 if kind is Fp8Writer else dtype
+        self._rounding = Rounding(torch.device(options.device), dtype, fp8_scale_dtype, options.search)
+        fused = defaultdict(list)
+        for _, weight in self._writer.linear_layers():
+            fused[fused_with(weight.name)].append(weight)
+        self._peaks = {name: SharedPeak(weights) for name, weights in fused.items()}
+
+    def contents(self, recipe: Recipe | None) -> Contents:
+        modules = self.source.modules()
+        stated, general = (recipe.stated(modules), recipe.resolve(modules)) if recipe else ({}, {})
+
+        def choose(module: str, source: StoredWeight) -> PlannedWeight:
+            if module in stated:
+                return self.fit(source, stated[module])
+            if not source.scheme.is_float and (not recipe or self.holds(self._as_it_is(source))):
+                return self._as_it_is(source)
+            # Only MLX's readers all take a quantized embedding and head.
+            return self.fit(source, general.get(module, FLOAT) if self._mlx else FLOAT)
+
+        return map_weights(self.source, choose)
+
+    def holds(self, weight: PlannedWeight) -> bool:
+        return weight.scheme.is_float or self._writer.refusal(weight) is None
+
+    def fit(self, source: StoredWeight, scheme: Scheme) -> PlannedWeight:
+        """In that scheme; or, if the format has it but not for this module, in smaller groups or in float."""
+        wanted = self.weight(source, scheme)
+        if not scheme.is_float and self._writer.scheme_refusal(wanted):
+            return wanted
+        return next(filter(self.holds, (self.weight(source, other) for other in _fallbacks(scheme))))
+
+    def _as_it_is(self, source: StoredWeight) -> PlannedWeight:
+        scheme = source.scheme
+        if self._mlx and scheme.shift is Shift.ZERO_POINT:
+            scheme = replace(scheme, shift=Shift.OFFSET)
+        return self.fit(source, scheme)
+
+    def weight(self, source: StoredWeight, scheme: Scheme) -> PlannedWeight:
+        carried = keeps_codes(source.scheme, scheme) and not source.act_order
+        peak: SharedPeak | float = self._peaks[fused_with(source.name)]
+        if self._mlx and scheme == NVFP4:
+            # MLX has a tensor-wide scale only as an option for experts. This peak makes it 1.
+            carried &= self._dialect == MlxWriter.name or source.name not in self.source.weights
+            peak = E2M1_MAX * E4M3_MAX
+        return PlannedWeight(
+            source, scheme, self._input_scheme(source, scheme, carried), carried, self._rounding, peak
+        )
+
+    def _input_scheme(self, source: StoredWeight, scheme: Scheme, carried: bool) -> Scheme | None:
+        wanted = self._options.activations
+        if self._mlx or wanted is False or scheme.is_float:
+            return None
+        if carried and (source.input_scheme or not wanted):
+            return source.input_scheme
+        if role_of(source.name) is not Role.PROJECTION or scheme.element is Element.UINT:
+            return None
+        if scheme.element is Element.E2M1:
+            return scheme if wanted else None
+        if scheme.scale_code is ScaleCode.FLOAT:
+            return fp8_block(1, scheme.block_k)
+        return FP8_CHANNEL if scheme == FP8_TENSOR and not wanted else scheme
+
+
+def _fallbacks(scheme: Scheme) -> Iterator[Scheme]:
+    yield scheme
+    if scheme.element is Element.UINT:
+        yield from (replace(scheme, block_k=size) for size in AFFINE_GROUPS[::-1] if size < scheme.block_k)
+    yield FLOAT
+
+
+def map_weights(contents: Contents, function: Callable[[str, StoredWeight], StoredWeight]) -> Contents:
+    """The same model with `function(module, weight)` for each matrix."""
+
+    def each(module: str, weights: Sequence[StoredWeight]) -> list[StoredWeight]:
+        return [function(module, weight) for weight in weights]
+
+    parts = {
+        part.name: replace(part, weights=each(part.name, part.weights)) for part in contents.projections()
+    }
+    experts = {
+        name: replace(
+            old, gate=old.gate and parts[old.gate.name], up=parts[old.up.name], down=parts[old.down.name]
+        )
+        for name, old in contents.experts.items()
+    }
+    weights = {name: function(name, weight) for name, weight in contents.weights.items()}
+    return replace(contents, weights=weights, experts=experts)

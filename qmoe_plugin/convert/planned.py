@@ -1,0 +1,142 @@
+"""A source weight as it will be written: kept, carried over with its codes, or quantized when it is read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from qmoe_kernels import QuantizedTensor, Scheme, quantize
+from qmoe_kernels.codes import E4M3_MAX
+from qmoe_kernels.quantizers import InputMoments
+from qmoe_kernels.quantizers.rounding import has_tensor_scale, largest_element, round_up
+from qmoe_kernels.schemes import FP8_TENSOR, NVFP4, Element, ScaleCode, Shift
+from qmoe_plugin.checkpoint import StoredWeight
+from qmoe_plugin.checkpoint.writers.contents import take_part
+from qmoe_plugin.checkpoint.writers.mlx import with_offset
+from qmoe_plugin.convert.build import naming
+
+STATIC_INPUT_SCHEMES = (FP8_TENSOR, NVFP4)
+"""Activation schemes whose tensor-wide scale is stored, and so has to be calibrated."""
+
+
+def values_of(weight: QuantizedTensor) -> Tensor:
+    """The real weight. A float one is not copied."""
+    return weight.codes if weight.scheme.is_float else weight.dequantize()
+
+
+def stored_bytes(scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
+    """The size of a matrix on disk, where float scales have `dtype`. Tensor-wide scales are left out."""
+    rows, width = shape
+    if scheme.is_float:
+        return rows * width * dtype.itemsize
+    down, across = scheme.grid(rows, width)
+    scale = 1 if scheme.scale_code in (ScaleCode.E4M3, ScaleCode.E8M0) else dtype.itemsize
+    shift_bits = {Shift.OFFSET: 8 * dtype.itemsize, Shift.ZERO_POINT: scheme.bits}.get(scheme.shift, 0)
+    return rows * scheme.row_bytes(width) + down * across * (8 * scale + shift_bits) // 8
+
+
+def keeps_codes(source: Scheme, target: Scheme) -> bool:
+    """Whether the target's codes and scales can be the source's."""
+    general = {Shift.SYMMETRIC: (Shift.ZERO_POINT, Shift.OFFSET), Shift.ZERO_POINT: (Shift.OFFSET,)}
+    return target in (source, *(replace(source, shift=shift) for shift in general.get(source.shift, ())))
+
+
+@dataclass(frozen=True)
+class SharedPeak:
+    """The largest magnitude in weights that engines fuse. Many assume that those share a tensor scale."""
+
+    weights: Sequence[StoredWeight]
+
+    @cached_property
+    def value(self) -> float:
+        return max(float(values_of(weight.read()).abs().max()) for weight in self.weights)
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """How new codes are made. `dtype` is the model's, and `fp8_scale_dtype` that of E4M3's float scales."""
+
+    device: torch.device
+    dtype: torch.dtype
+    fp8_scale_dtype: torch.dtype
+    search: bool
+
+    def scale_dtype(self, scheme: Scheme) -> torch.dtype:
+        return self.fp8_scale_dtype if scheme.element is Element.E4M3 else self.dtype
+
+
+@dataclass(frozen=True)
+class PlannedWeight:
+    """A `StoredWeight` in its new scheme.
+
+    Attributes:
+        carried: whether the source's codes stay as they are.
+        peak: what a tensor-wide scale is set for.
+    """
+
+    source: StoredWeight
+    scheme: Scheme
+    input_scheme: Scheme | None
+    carried: bool
+    rounding: Rounding
+    peak: SharedPeak | float
+    act_order: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.source.shape
+
+    @property
+    def nbytes(self) -> int:
+        if self.carried and self.scheme == self.source.scheme:
+            return self.source.nbytes
+        return stored_bytes(self.scheme, self.shape, self.rounding.scale_dtype(self.scheme))
+
+    @property
+    def is_rounded(self) -> bool:
+        return not self.carried and not self.scheme.is_float
+
+    @property
+    def needs_input_scale(self) -> bool:
+        inherited = self.carried and self.input_scheme == self.source.input_scheme
+        return self.input_scheme in STATIC_INPUT_SCHEMES and not inherited
+
+    def read(self, rows: range | None = None, columns: range | None = None) -> QuantizedTensor:
+        return take_part(self.make(), rows, columns).to("cpu")
+
+    def make(self, inputs: InputMoments | None = None, input_peak: float = 0.0) -> QuantizedTensor:
+        """The weight, rounded for `inputs`. Static activation scales are set for `input_peak`."""
+        with naming(self.name):
+            source = self.source.read()
+            made = self._carry(source) if self.carried else self._round(source, inputs)
+        input_scale = source.input_scale if self.input_scheme in STATIC_INPUT_SCHEMES else None
+        if self.needs_input_scale:
+            assert self.input_scheme is not None
+            reach = largest_element(self.input_scheme) * (E4M3_MAX if self.input_scheme == NVFP4 else 1)
+            dtype = torch.float32 if self.input_scheme == NVFP4 else self.rounding.fp8_scale_dtype
+            input_scale = round_up(torch.tensor(input_peak / reach), dtype) * (input_peak > 0)
+        return replace(made, input_scheme=self.input_scheme, input_scale=input_scale)
+
+    def _carry(self, source: QuantizedTensor) -> QuantizedTensor:
+        if self.scheme.shift is source.scheme.shift:
+            return source
+        if self.scheme.shift is Shift.OFFSET:
+            return with_offset(source)
+        zero = torch.full(self.scheme.grid(*self.shape), 2 ** (self.scheme.bits - 1), dtype=torch.uint8)
+        return replace(source, scheme=self.scheme, zero=zero)
+
+    def _round(self, source: QuantizedTensor, inputs: InputMoments | None) -> QuantizedTensor:
+        scheme, rounding = self.scheme, self.rounding
+        if scheme.is_float:
+            return QuantizedTensor.from_float(source.dequantize(rounding.dtype))
+        peak = None
+        if has_tensor_scale(scheme):
+            peak = self.peak.value if isinstance(self.peak, SharedPeak) else self.peak
+        values, dtype = values_of(source.to(rounding.device)), rounding.scale_dtype(scheme)
+        return quantize(values, scheme, search=rounding.search, inputs=inputs, scale_dtype=dtype, peak=peak)

@@ -1,0 +1,81 @@
+"""Text to run a model on, as windows of token ids."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qmoe_kernels import QmoeError
+from qmoe_plugin.checkpoint import Checkpoint
+from qmoe_plugin.checkpoint.config import text_config
+
+CALIBRATION_SAMPLE = Path(__file__).parent / "samples" / "calibration.txt"
+EVALUATION_SAMPLE = Path(__file__).parent / "samples" / "evaluation.txt"
+
+_WINDOW = 512
+_LONGEST_TOKEN = 16
+"""Characters read for each token wanted, so that a huge file costs no more than a small one."""
+
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "tekken.json", "*.model")
+
+
+@dataclass(frozen=True)
+class Windows:
+    """`ids` is [windows, length]. `as_bytes` says that they are bytes, for want of a tokenizer."""
+
+    ids: Tensor
+    as_bytes: bool
+
+
+def read_windows(path: Path, checkpoint: Checkpoint, limit: int) -> Windows:
+    """Up to `limit` tokens from the start of a UTF-8 file, in equal windows of at most 512.
+
+    A model with no tokenizer, such as a random one for tests, takes a built-in sample as bytes.
+    """
+    text, config, folder = (
+        _read_text(path, limit * _LONGEST_TOKEN),
+        text_config(checkpoint.config),
+        checkpoint.folder,
+    )
+    as_bytes = not folder or not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+    if as_bytes and path not in (CALIBRATION_SAMPLE, EVALUATION_SAMPLE):
+        raise QmoeError(f"{folder} has no tokenizer, so it cannot be run on {path}")
+    start, ids = (
+        ([], [byte % config.get("vocab_size", 256) for byte in text.encode()])
+        if as_bytes
+        else _encode(text, folder)
+    )
+    ids = ids[:limit]
+    if len(ids) < 2:
+        raise QmoeError(f"{path} is too short: it has {len(ids)} token{'s' * (not ids)}")
+    room = min(_WINDOW, config.get("max_position_embeddings") or _WINDOW) - len(start)
+    count = math.ceil(len(ids) / room)
+    length = len(ids) // count
+    return Windows(torch.tensor([start + ids[n * length : (n + 1) * length] for n in range(count)]), as_bytes)
+
+
+def _read_text(path: Path, characters: int) -> str:
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(characters)
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise QmoeError(f"{path} is not UTF-8 text; save it as UTF-8")
+    return text.strip()
+
+
+def _encode(text: str, folder: Path | None) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer starts every sequence with, and the text's own."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Tokenizers raise several kinds, with no common base.
+        raise QmoeError(
+            f"the tokenizer in {folder} cannot be loaded: {' '.join(str(error).split())}"
+        ) from error
+    start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+    return start, tokenizer.encode(text, add_special_tokens=False, verbose=False)
