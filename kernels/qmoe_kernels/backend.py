@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+from types import ModuleType
 from typing import TYPE_CHECKING, Protocol, cast
 
 import torch
@@ -80,6 +81,11 @@ def get_backend(name: str) -> Backend:
     if name not in BACKENDS:
         raise QmoeError(f"unknown back end {name!r}; use one of {', '.join(BACKENDS)}")
     return cast(Backend, importlib.import_module(f"qmoe_kernels.{name}"))
+
+
+def get_gpu_backend() -> ModuleType:
+    """The Triton back end. It has kernels of its own for what the others compose from their basic ops."""
+    return importlib.import_module("qmoe_kernels.triton")
 
 
 def default_backend(device: torch.device) -> str:

@@ -81,6 +81,9 @@ def fused_moe(
         share = top_k_weights[tokens, slots, None].float()
         rows = x[tokens] * share if weight_on_input else x[tokens]
         inner = activation(_project_expert(rows, gate_up, gate_up_bias, expert))
+        if down.spec.quantize_input:
+            # Activations are quantized from their own dtype, and a code depends on the last bit.
+            inner = inner.to(x.dtype)
         result = _project_expert(inner, down, down_bias, expert)
         out.index_add_(0, tokens, result if weight_on_input else result * share)
     return out.to(x.dtype)

@@ -1,0 +1,22 @@
+"""The kernels for NVIDIA and AMD GPUs. docs/gpu.md describes them."""
+
+from qmoe_kernels.triton.layout import pack, unpack
+from qmoe_kernels.triton.matmuls import gather_matmul, grouped_matmul, matmul
+from qmoe_kernels.triton.moe import fused_moe
+from qmoe_kernels.triton.rows import dequantize, embedding
+from qmoe_kernels.triton.support import describe, matmul_token_counts, moe_token_counts, quantizes_input
+
+__all__ = [
+    "dequantize",
+    "describe",
+    "embedding",
+    "fused_moe",
+    "gather_matmul",
+    "grouped_matmul",
+    "matmul",
+    "matmul_token_counts",
+    "moe_token_counts",
+    "pack",
+    "quantizes_input",
+    "unpack",
+]

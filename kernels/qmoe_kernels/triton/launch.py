@@ -1,0 +1,114 @@
+"""Starting a kernel: on a GPU, in Triton's interpreter, or only on paper."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from qmoe_kernels.errors import QmoeError
+from qmoe_kernels.triton.target import TARGETS, Target, query
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def device_function(function: Callable[..., Any]) -> Any:
+    """A function that kernels call. The interpreter runs it as it is, which is many times faster."""
+    return function if INTERPRETED else triton.jit(function)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """Compile-time parameters of a kernel, device functions among them."""
+
+    @functools.cached_property
+    def cache_key(self) -> str:
+        """Triton keys its disk cache on this, so it has to follow the source of the device functions."""
+        values = (getattr(self, field.name) for field in fields(self))
+        return repr([getattr(value, "cache_key", value) for value in values])
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+_assumed: ContextVar[Target | None] = ContextVar("assumed", default=None)
+_recorded: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
+
+
+@contextlib.contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def assuming(target: Target) -> contextlib.AbstractContextManager[Target]:
+    """Make every choice as on `target`, wherever the tensors are."""
+    return _setting(_assumed, target)
+
+
+def recording() -> contextlib.AbstractContextManager[list[Launch]]:
+    """Collect the launches. Those on meta tensors do not run."""
+    return _setting(_recorded, [])
+
+
+def target_of(device: torch.device) -> Target:
+    if (assumed := _assumed.get()) is not None:
+        return assumed
+    if device.type == "cuda":
+        return query(torch.cuda.current_device() if device.index is None else device.index)
+    if INTERPRETED:
+        return TARGETS["sm90"]
+    raise QmoeError(f"the Triton kernels need a GPU, or TRITON_INTERPRET=1; the weight is on {device}")
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor, dense and on a 16-byte boundary. Triton would compile another variant for any other."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _hide_size(argument: Any) -> Any:
+    """On AMD, Triton compiles apart for tensors under and over 2 GB, unless they are wrapped."""
+    if isinstance(argument, Tensor):
+        return triton.runtime.jit.TensorWrapper(argument, argument.dtype)
+    return type(argument)(*map(_hide_size, argument)) if isinstance(argument, tuple) else argument
+
+
+def launch(
+    kernel: Any,
+    grid: tuple[int, ...],
+    device: torch.device,
+    *arguments: Any,
+    dependent: bool = True,
+    **options: Any,
+) -> None:
+    """Run on the current stream of `device`.
+
+    With `dependent`, the kernel may start before the one ahead of it ends. Every kernel begins with
+    `await_inputs`, so that is always safe.
+    """
+    target = target_of(device)
+    if target.has_dependent_launch:
+        options["launch_pdl"] = dependent
+    if not target.capability and not INTERPRETED:
+        arguments = tuple(map(_hide_size, arguments))
+    if (recorded := _recorded.get()) is not None:
+        recorded.append(Launch(kernel, grid, arguments, options))
+    if device.type != "meta":
+        # The interpreter computes in NumPy, which warns of overflow in lanes that are masked later.
+        with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
+            kernel[grid](*arguments, **options)

@@ -1,0 +1,114 @@
+"""One pass of the main loop: add a step of K to the sums [channels, rows].
+
+The weight is always the left operand. Tensor cores take that one from registers, where it was decoded,
+and need only 16 columns of the right one, so few tokens waste little.
+"""
+
+import triton.language as tl
+
+from qmoe_kernels.triton import inputs, plain
+from qmoe_kernels.triton.intrinsics import PORTABLE, convert, dot
+from qmoe_kernels.triton.launch import device_function
+
+
+@device_function
+def decoded(
+    sums: tl.tensor,
+    x: tl.tuple,
+    rows: tl.tuple,
+    w: tl.tuple,
+    tile: tl.tuple,
+    step: tl.tensor,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """Float activations against weights decoded to the same dtype."""
+    weights, scales = P.w.read(w, tile.matrix, tile.channels, step, P.w)
+    values, _ = inputs.read(x, rows, step, P.x, None)
+    weights, values = convert(weights, P.x.work), convert(values, P.x.work).T
+    if P.w.late:
+        sums += dot(weights, values, tl.full(sums.shape, 0.0, tl.float32), P.target) * scales
+    else:
+        sums = dot(weights, values, sums, P.target)
+    return sums
+
+
+@device_function
+def transposed(
+    sums: tl.tensor,
+    x: tl.tuple,
+    rows: tl.tuple,
+    w: tl.tuple,
+    tile: tl.tuple,
+    step: tl.tensor,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """`x @ w`: the block keeps one step of the weight's columns and walks down its rows."""
+    inner = tl.minimum(step * P.x.depth + tl.arange(0, P.x.depth), x.rows.width - 1)
+    weights, _ = P.w.read(w, tile.matrix, inner, tile.index, P.w)
+    if w.outer is not None:
+        weights *= tl.load(w.outer + tile.matrix * x.rows.width + inner)[:, None]
+    values, _ = inputs.read(x, rows, step, P.x, None)
+    return dot(convert(weights, P.x.work).T, convert(values, P.x.work).T, sums, P.target)
+
+
+@device_function
+def _as_fp8(codes: tl.tensor, TARGET: tl.constexpr) -> tl.tensor:
+    if TARGET.has_fnuz:
+        values = tl.where(codes == 0x80, 0, codes).to(tl.float8e4b8, bitcast=True)
+    else:
+        values = codes.to(tl.float8e4nv, bitcast=True)
+    return values
+
+
+@device_function
+def fp8(
+    sums: tl.tensor,
+    x: tl.tuple,
+    rows: tl.tuple,
+    w: tl.tuple,
+    tile: tl.tuple,
+    step: tl.tensor,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """E4M3 on both sides. Each step has a fresh accumulator, because FP8 tensor cores add with few bits."""
+    weights = plain.load_codes(w, tile.matrix, tile.channels, None, step, P.w)
+    values, scales = inputs.read(x, rows, step, P.x, P.quantize)
+    if P.target.has_fp8:
+        part = tl.dot(_as_fp8(weights, P.target), _as_fp8(values, P.target).T, max_num_imprecise_acc=128)
+    else:
+        weights, values = plain.decode(weights, P.w).to(tl.float16), plain.decode(values, P.w).to(tl.float16)
+        part = tl.dot(weights, values.T)
+    factor = 4.0 if P.target.has_fnuz else 1.0
+    if P.coded.scaled:
+        factor *= scales.reshape(1, P.rows)
+    if P.w.scaled:
+        factor *= plain.load_scales(w, tile.matrix, tile.channels, step, P.w)
+    return sums + part * factor
+
+
+@device_function
+def block_scaled(
+    sums: tl.tensor,
+    x: tl.tuple,
+    rows: tl.tuple,
+    w: tl.tuple,
+    tile: tl.tuple,
+    step: tl.tensor,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """Byte scales on both sides. A code times its scale is exact in bfloat16, so the two ways agree."""
+    weights = plain.load_codes(w, tile.matrix, tile.channels, None, step, P.w)
+    weight_scales = plain.load_scales(w, tile.matrix, tile.channels, step, P.w)
+    values, scales = inputs.read(x, rows, step, P.x, P.quantize)
+    if P.native and not PORTABLE:
+        if P.w.has_outer:
+            weight_scales = weight_scales.to(tl.float8e4nv, bitcast=True)
+            scales = scales.to(tl.float8e4nv, bitcast=True)
+        LEFT: tl.constexpr = "e2m1" if P.w.bits == 4 else "e4m3"
+        RIGHT: tl.constexpr = "e2m1" if P.coded.bits == 4 else "e4m3"
+        sums = tl.dot_scaled(weights, weight_scales, LEFT, values.T, scales, RIGHT, sums)
+    else:
+        weights = convert(plain.dequantize(weights, weight_scales, P.w), tl.bfloat16)
+        values = convert(plain.dequantize(values, scales, P.coded), tl.bfloat16)
+        sums = dot(weights, values.T, sums, P.target)
+    return sums

@@ -1,0 +1,66 @@
+"""The cases left to cuBLAS and CUTLASS, through torch. Their choice of kernel depends on the batch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qmoe_kernels.options import Options, is_batch_invariant
+from qmoe_kernels.packed import WeightSpec
+from qmoe_kernels.schemes import NVFP4, Scheme
+from qmoe_kernels.triton.launch import aligned
+from qmoe_kernels.triton.target import Target
+
+MANY_ROWS = 256
+"""With this many rows to a matrix, arithmetic rather than memory is the limit."""
+
+
+def _allowed(x: Tensor) -> bool:
+    return x.is_cuda and not is_batch_invariant()
+
+
+def _is_bfloat16(x: Tensor, spec: WeightSpec) -> bool:
+    """Float16 stays with us: torch lets cuBLAS add partial sums in it, and those may overflow."""
+    return spec.scheme.is_float and x.dtype == spec.scale_dtype == torch.bfloat16
+
+
+def suits_floats(x: Tensor, spec: WeightSpec, options: Options) -> bool:
+    plain = options.dtype in (None, x.dtype) and options.epilogue is None
+    return _is_bfloat16(x, spec) and plain and _allowed(x)
+
+
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    return F.linear(x, weight.T if transposed else weight, None if bias is None else bias.to(x.dtype))
+
+
+def suits_groups(x: Tensor, spec: WeightSpec, bias: Tensor | None, options: Options, target: Target) -> bool:
+    """On other devices torch's grouped matmul is a loop that waits on the host."""
+    experts, rows, width = spec.shape
+    fits = len(x) >= MANY_ROWS * experts and experts < 1024 and rows % 8 == width % 8 == 0
+    plain = bias is None and options.dtype in (None, x.dtype)
+    return _is_bfloat16(x, spec) and fits and plain and target.capability in (90, 100) and _allowed(x)
+
+
+def grouped_matmul(x: Tensor, weight: Tensor, offsets: Tensor, options: Options) -> Tensor:
+    """Torch starts the first group at row 0 and leaves the rows after the last one unwritten."""
+    ends = offsets[1:].clamp(0, len(x)).cummax(0).values.int()
+    out = options.finish(torch._grouped_mm(aligned(x), aligned(weight).mT, ends), x.dtype)
+    rows = torch.arange(len(x), device=x.device)[:, None]
+    return out.masked_fill_((rows < offsets[0]) | (rows >= offsets[-1]), 0)
+
+
+def suits_nvfp4(a: Tensor, b: Tensor, scheme: Scheme, target: Target) -> bool:
+    """a and b are rows of codes."""
+    fits = (
+        len(a) >= MANY_ROWS
+        and a.shape[1] % 32 == len(b) % 16 == 0
+        and a.is_contiguous()
+        and b.is_contiguous()
+    )
+    return scheme == NVFP4 and target.has_nvfp4 and fits and _allowed(a)
+
+
+def nvfp4_matmul(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tensor:
+    """In bfloat16, which has the range for sums that still lack their tensor-wide scale."""
+    left, right = (aligned(codes).view(torch.float4_e2m1fn_x2) for codes in (a, b))
+    scales = (aligned(tiled).view(torch.float8_e4m3fn).flatten() for tiled in (a_scales, b_scales))
+    return torch._scaled_mm(left, right.T, *scales, out_dtype=torch.bfloat16)
