@@ -26,7 +26,7 @@ COMMON = dict(
 )
 DEEPSEEK_ROUTING = dict(
     n_routed_experts=8, num_experts_per_tok=2, n_group=4, topk_group=2, moe_intermediate_size=32,
-    first_k_dense_replace=1, routed_scaling_factor=2.5,
+    first_k_dense_replace=1, routed_scaling_factor=2.5, topk_method="noaux_tc", scoring_func="sigmoid",
 )  # fmt: skip
 FAMILIES = {
     "gpt_oss": dict(head_dim=16, sliding_window=20, num_local_experts=4, num_experts_per_tok=2),

@@ -94,8 +94,8 @@ class PagedAttention:
         blocks, kv_heads, block_size, width = cache.shape
         if heads % kv_heads or block_size % TILE or not cache[0].is_contiguous():
             raise QmoeError(
-                f"a cache of shape {list(cache.shape)} does not suit {heads} heads: its heads must divide them, "
-                f"and its blocks be contiguous and hold a multiple of {TILE} tokens"
+                f"a cache of shape {list(cache.shape)} does not suit {heads} heads: its heads must divide "
+                f"them, and its blocks be contiguous and hold a multiple of {TILE} tokens"
             )
         self.cache = cache
         self._query_shape, self._key_shape = (heads, width // 2), (kv_heads, width // 2)

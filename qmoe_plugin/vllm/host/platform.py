@@ -70,7 +70,11 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        """vLLM's default of 16 tokens is the attention kernel's tile."""
+        """The smallest that the kernel takes, since a cached prefix is reused in whole blocks only."""
+        from qmoe_kernels.cpu.host_ops import TILE
+
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = TILE
 
     @classmethod
     def get_attn_backend_cls(
