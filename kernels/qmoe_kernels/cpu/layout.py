@@ -1,4 +1,4 @@
-"""Packing weights into panels of 32 rows. csrc/format.h describes the layout."""
+"""Packing weights into bands of 16 rows. csrc/format.h describes the layout."""
 
 import ctypes
 import functools
@@ -13,7 +13,7 @@ from qmoe_kernels.packed import PackedWeight, WeightSpec
 from qmoe_kernels.schemes import AFFINE_BITS, BLOCK_ALIGNMENT, Element, ScaleCode, Scheme, Shift
 from qmoe_kernels.tensor import QuantizedTensor
 
-_PANEL = 32
+_BAND = 16
 _MAX_SPAN = 128
 
 # The enumerations of csrc/format.h. Float scales are numbered by their dtype.
@@ -31,7 +31,7 @@ class Format(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("element", "scale", "shift", "bits", "matrices", "rows", "columns", "block_n", "block_k"),
-            *("span", "scale_bytes", "header_bytes", "panel_bytes"),
+            *("span", "scale_bytes", "header_bytes", "band_bytes"),
         )
     )
 
@@ -49,11 +49,11 @@ def format_of(spec: WeightSpec) -> Format:
         raise QmoeError(f"the CPU kernels cannot run {scheme!r}")
     is_float = scheme.is_float or scheme.scale_code is ScaleCode.FLOAT
     scale_bytes = spec.scale_dtype.itemsize if is_float or scheme.scale_code is not ScaleCode.NONE else 0
-    header_bytes = _PANEL * (
+    header_bytes = _BAND * (
         scale_bytes + {Shift.OFFSET: scale_bytes, Shift.ZERO_POINT: 1}.get(scheme.shift, 0)
     )
     span = _span(scheme)
-    code_bytes = _PANEL * scheme.row_bytes(columns + -columns % BLOCK_ALIGNMENT)
+    code_bytes = _BAND * scheme.row_bytes(columns + -columns % BLOCK_ALIGNMENT)
     return Format(
         _ELEMENTS[scheme.element],
         library.DTYPES[spec.scale_dtype] if is_float else _SCALE_CODES[scheme.scale_code],
@@ -74,7 +74,7 @@ def format_of(spec: WeightSpec) -> Format:
 def packed_shape(spec: WeightSpec) -> tuple[int, ...]:
     if spec.scheme.is_float:
         return spec.shape
-    return *spec.shape[:-2], math.ceil(spec.shape[-2] / _PANEL), format_of(spec).panel_bytes
+    return *spec.shape[:-2], 2, math.ceil(spec.shape[-2] / (2 * _BAND)), format_of(spec).band_bytes
 
 
 def describe(spec: WeightSpec, device: torch.device) -> str:
@@ -91,7 +91,7 @@ def _addresses(spec: WeightSpec, *tensors: Tensor | None) -> list[int | None]:
 
 
 def pack(weight: QuantizedTensor, spec: WeightSpec) -> list[Tensor]:
-    """The panels [..., ceil(N / 32), bytes] or the float values, then the row scale if there is one."""
+    """The bands [..., 2, ceil(N / 32), bytes] or the float values, then the row scale if there is one."""
     if weight.device.type not in ("cpu", "meta"):
         raise QmoeError(f"the CPU kernels cannot run a weight on {weight.device}")
     fields = {name: tensor.contiguous() for name, tensor in weight.tensors().items()}

@@ -50,7 +50,7 @@ def _layout(key: str) -> tuple[int, tuple[int, ...], torch.dtype]:
 
 
 def _weight(weight: PackedWeight) -> tuple[int, int, int | None]:
-    """The kernels trust these addresses, so this refuses tensors that were cast, cut or moved after packing."""
+    """The kernels trust these addresses, so this refuses tensors cast, cut or moved since packing."""
     address, shape, dtype = _layout(weight.key)
     packed, row_scale = weight.operands[0], None
     intact = packed.dtype is dtype and packed.shape == shape and packed.is_cpu and packed.is_contiguous()

@@ -1,140 +1,149 @@
-// How codes and scales become vectors with one lane for each row.
+// How a band's codes and scales become vectors with one lane for each row.
 //
 // A decoder splits a unit into steps. Step s gives weights for the four bytes of input at `position(s)`:
-// a pair of int16, or one float.
+// a pair of int16, or one float. Callers unroll their loops, so `step` is a constant wherever it appears.
 #pragma once
 
 #include "format.h"
 #include "integers.h"
 
+#define QMOE_UNROLL _Pragma("GCC unroll 16")
+
 namespace qmoe {
 
+constexpr int kBandVectors = kBand / kLanes;
+
 struct IntegerSteps {
+  using Steps = IntegerSteps;
   using Input = int32_t;
   using Weights = i32v;
   using Sums = PairSums;
+  static constexpr bool kMayShift = true;
   static constexpr int kSteps = kUnit / 2;
   static constexpr int position(int step) { return step; }
 };
 
 struct FloatSteps {
+  using Steps = FloatSteps;
   using Input = float;
   using Weights = f32v;
   struct Sums {
     f32v sums;
-    Sums() = default;
-    QMOE_INLINE explicit Sums(int32_t) : sums{} {}
+    QMOE_INLINE void start(int32_t) { sums = f32v{}; }
     QMOE_INLINE void add(f32v a, f32v b) { sums = fma(a, b, sums); }
     QMOE_INLINE f32v total() const { return sums; }
   };
+  static constexpr bool kMayShift = false;
   static constexpr int kSteps = kUnit;
   static constexpr int position(int step) { return step; }
 };
 
-// An integer decoder's level l stands for (l - constant_zero) * level_size, before the block's terms.
+// An E4M3 code whose bits are moved here in a float16 has 1 / 256 of its value, subnormals included.
+constexpr uint16_t kE4M3InF16 = 0xbf80;
+
+// A decoded weight w and scale s stand for (w - constant_zero) * s * constant_factor.
 inline int constant_zero(const Format& format) {
   if (format.element == Element::E2M1) return kE2M1Zero;
   return format.shift == Shift::SYMMETRIC ? 1 << (format.bits - 1) : 0;
 }
 
-inline float level_size(const Format& format) { return format.element == Element::E2M1 ? 0.5f : 1.f; }
+inline float constant_factor(const Format& format) {
+  const float factor = format.element == Element::E2M1 ? 0.5f : format.element == Element::E4M3 ? 256 : 1;
+  return format.scale == ScaleType::E4M3 ? 256 * factor : factor;
+}
 
 template <Element E, int Bits>
 struct Decoder;
 
 template <int Bits>
 struct Decoder<Element::UINT, Bits> : IntegerSteps {
-  using Steps = IntegerSteps;
-  static constexpr int kBytes = kPanel * kUnit * Bits / 8;
+  static constexpr int kBytes = kBand * kUnit * Bits / 8;
 
-  template <int Line>
-  static QMOE_INLINE u16v line(const char* unit, int row) {
-    if constexpr (Line == Bits / 2) return load_byte_pairs(unit + Line * 4 * kPanel + row * 2);
-    else return read<u16v>(unit + Line * 4 * kPanel + row * 4);
+  static QMOE_INLINE u16v line(const char* unit, int index, int vector) {
+    unit += index * 4 * kBand;
+    if (Bits % 2 && index == Bits / 2) return load_byte_pairs(unit + vector * 2 * kLanes);
+    return read<u16v>(unit + vector * 4 * kLanes);
   }
 
-  template <int Step>
-  static QMOE_INLINE i32v weights(const char* unit, int row, int vector) {
-    constexpr int kLine = Step * Bits / 16, kStart = Step * Bits % 16;
-    row += vector * kLanes;
-    u16v codes = line<kLine>(unit, row) >> kStart;
-    if constexpr (kStart + Bits > 16) codes |= line<kLine + 1>(unit, row) << (16 - kStart);
-    if constexpr (kStart + Bits != 16 && Step != kSteps - 1) codes &= uint16_t((1 << Bits) - 1);
+  static QMOE_INLINE i32v decode(const char* unit, int step, int vector) {
+    const int index = step * Bits / 16, start = step * Bits % 16;
+    u16v codes = line(unit, index, vector) >> start;
+    if (start + Bits > 16) codes |= line(unit, index + 1, vector) << (16 - start);
+    if (start + Bits != 16 && step != kSteps - 1) codes &= uint16_t((1 << Bits) - 1);
     return i32v(codes);
   }
 };
 
 template <>
 struct Decoder<Element::E2M1, 4> : IntegerSteps {
-  using Steps = IntegerSteps;
-  static constexpr int kBytes = kPanel * kUnit / 2;
+  static constexpr bool kMayShift = false;
+  static constexpr int kBytes = kBand * kUnit / 2;
 
   // One table lookup decodes codes 0 and 2 of a line, and one decodes 1 and 3.
   static constexpr int position(int step) { return (step & 4) | (step & 1) << 1 | (step & 2) >> 1; }
 
-  template <int Step>
-  static QMOE_INLINE i32v weights(const char* unit, int row, int vector) {
-    const u16v line = read<u16v>(unit + Step / 4 * 4 * kPanel + (row + vector * kLanes) * 4);
-    const u16v levels = u16v(e2m1_levels(u8v((Step & 2 ? line >> 4 : line) & 0x0f0f)));
-    return i32v(Step & 1 ? levels >> 8 : levels & 0xff);
+  static QMOE_INLINE i32v decode(const char* unit, int step, int vector) {
+    const u16v line = Decoder<Element::UINT, 4>::line(unit, step / 4, vector);
+    const u16v levels = u16v(e2m1_levels(u8v((step & 2 ? line >> 4 : line) & 0x0f0f)));
+    return i32v(step & 1 ? levels >> 8 : levels & 0xff);
   }
 };
 
-// An E4M3 code, moved into a float16, has 1 / 256 of its value, subnormals included.
-constexpr float kE4M3Factor = 256;
-
+// Zen converts float16 twice as fast from memory as from a register, provided that the store is well ahead.
+// So this decoder has a buffer, and its steps must be taken in order.
 template <>
 struct Decoder<Element::E4M3, 8> : FloatSteps {
-  using Steps = FloatSteps;
-  static constexpr int kBytes = kPanel * kUnit;
+  static constexpr int kBytes = kBand * kUnit;
 
-  template <int Step>
-  static QMOE_INLINE f32v weights(const char* unit, int row, int vector) {
-    const u16v line = read<u16v>(unit + Step / 2 * 2 * kPanel + (row + vector / 2 * 2 * kLanes) * 2);
-    const u16v halves = u16v(i16v(Step % 2 ? line : line << 8) >> 1) & 0xbf80;
-    return from_f16(read<u16h>(reinterpret_cast<const char*>(&halves) + vector % 2 * sizeof(u16h)));
+  QMOE_INLINE f32v decode(const char* unit, int step, int vector) {
+    QMOE_UNROLL for (int word = 0; word < kBytes / 2; word += 2 * kLanes) {
+      if (vector || step != std::max(word / kBand * 2 - kLead, 0)) continue;
+      const u16v codes = read<u16v>(unit + 2 * word);
+      write(&halves_[0][word], u16v(i16v(codes << 8) >> 1) & kE4M3InF16);
+      write(&halves_[1][word], u16v(i16v(codes) >> 1) & kE4M3InF16);
+    }
+    return load(opaque(halves_[0]) + step % 2 * kBytes / 2 + step / 2 * kBand + vector * kLanes);
   }
+
+ private:
+  static constexpr int kLead = 6;
+  alignas(64) f16 halves_[2][kBytes / 2];
 };
 
 // Reads what another decoder gave, from a buffer.
 template <class Kind>
 struct Decoded : Kind {
-  using Steps = Kind;
-  static constexpr int kBytes = Kind::kSteps * kPanel * 4;
+  static constexpr int kBytes = Kind::kSteps * kBand * 4;
 
-  static constexpr int offset(int position, int row) { return (position * kPanel + row) * 4; }
+  static constexpr int offset(int position, int vector) { return (position * kBand + vector * kLanes) * 4; }
 
-  template <int Step>
-  static QMOE_INLINE typename Kind::Weights weights(const char* unit, int row, int vector) {
-    return read<typename Kind::Weights>(unit + offset(Step, row + vector * kLanes));
+  static QMOE_INLINE auto decode(const char* unit, int step, int vector) {
+    return read<typename Kind::Weights>(unit + offset(step, vector));
   }
 };
 
-// `V` vectors of scales or offsets, from `row` of a header onward.
-template <int V>
-QMOE_INLINE void load_scales(ScaleType type, const char* header, int row, f32v (&out)[V]) {
+// Writes the scales or offsets of B bands, `stride` bytes apart, as floats.
+template <int B>
+QMOE_INLINE void decode_scales(ScaleType type, const char* header, int64_t stride, float* out) {
   const auto each = [&](auto decode) QMOE_LAMBDA {
-    unroll<V>([&](auto v) QMOE_LAMBDA { out[v] = decode(row + v * kLanes); });
+    QMOE_UNROLL for (int row = 0; row < B * kBand; row += kLanes)
+      store(out + row, decode(header + row / kBand * stride, row % kBand));
   };
   if (type == ScaleType::BF16) {
-    each([&](int at) { return load(reinterpret_cast<const bf16*>(header) + at); });
+    each([](const char* band, int row) QMOE_LAMBDA { return load(reinterpret_cast<const bf16*>(band) + row); });
   } else if (type == ScaleType::E4M3) {
-    each([&](int at) {
-      const u32v code = load_bytes(header + at), size = code & 0x7f;
-      const f32v value = i32v(size) < 8 ? to_floats(i32v(size)) * 0x1p-9f : f32v((size << 20) + (120u << 23));
-      return f32v(u32v(value) | (code ^ size) << 24);
-    });
+    each([](const char* band, int row) QMOE_LAMBDA { return from_f16(load_signed_bytes(band + row) << 7 & kE4M3InF16); });
   } else if (type == ScaleType::E8M0) {
-    each([&](int at) {
-      const i32v bits = i32v(load_bytes(header + at) << 23);
-      return f32v(bits > 1 << 22 ? bits : (1 << 22) + i32v{});  // Code 0 is 2^-127, a subnormal.
+    each([](const char* band, int row) QMOE_LAMBDA {
+      const i32v bits = i32v(load_bytes(band + row) << 23), least = (1 << 22) + i32v{};
+      return f32v(bits > least ? bits : least);  // Code 0 is 2^-127, a subnormal.
     });
   } else if (type == ScaleType::F32) {
-    each([&](int at) { return load(reinterpret_cast<const float*>(header) + at); });
+    each([](const char* band, int row) QMOE_LAMBDA { return load(reinterpret_cast<const float*>(band) + row); });
   } else if (type == ScaleType::F16) {
-    each([&](int at) { return load(reinterpret_cast<const f16*>(header) + at); });
+    each([](const char* band, int row) QMOE_LAMBDA { return load(reinterpret_cast<const f16*>(band) + row); });
   } else {
-    each([](int) { return splat(1); });
+    each([](const char*, int) QMOE_LAMBDA { return splat(1); });
   }
 }
 

@@ -1,30 +1,32 @@
-// `embedding`: the kernels' own decoders give a vector of rows, and this keeps one lane.
+// `embedding`: the kernels' own decoders give a band of rows, and this keeps one.
 #include "decoders.h"
 #include "projection.h"
 
 namespace qmoe {
 namespace {
 
-// One span of `row` of a panel, in the order of operations of `QuantizedTensor.dequantize`.
+// One span of `row` of a band, in the order of operations of `QuantizedTensor.dequantize`.
 template <class Code>
 void dequantize_span(const Format& format, const char* header, int row, int count, float* out) {
-  const int pair = row / (2 * kLanes) * 2 * kLanes, vector = row / kLanes % 2, lane = row % kLanes;
+  Code decoder;
   const char* unit = header + format.header_bytes;
   for (int k = 0; k < count; k += kUnit, unit += Code::kBytes)
-    unroll<Code::kSteps>([&](auto step) QMOE_LAMBDA {
-      const auto value = Code::template weights<step>(unit, pair, vector)[lane];
+    QMOE_UNROLL for (int step = 0; step < Code::kSteps; ++step) {
+      typename Code::Input values[kBand];
+      QMOE_UNROLL for (int v = 0; v < kBandVectors; ++v) write(values + v * kLanes, decoder.decode(unit, step, v));
       float* at = out + k + Code::position(step);
-      if constexpr (std::is_same_v<typename Code::Steps, FloatSteps>) *at = value * kE4M3Factor;
-      else at[0] = value & 0xffff, at[kUnit / 2] = value >> 16;
-    });
+      if constexpr (std::is_same_v<typename Code::Input, float>) *at = values[row];
+      else at[0] = values[row] & 0xffff, at[kUnit / 2] = values[row] >> 16;
+    }
 
-  f32v scale[1], offset[1] = {splat(-0.f)};
-  const char* shifts = header + kPanel * format.scale_bytes;
-  load_scales(format.scale, header, row - lane, scale);
-  if (format.shift == Shift::OFFSET) load_scales(format.scale, shifts, row - lane, offset);
+  float scales[kBand], offsets[kBand];
+  const char* shifts = header + kBand * format.scale_bytes;
+  decode_scales<1>(format.scale, header, 0, scales);
+  if (format.shift == Shift::OFFSET) decode_scales<1>(format.scale, shifts, 0, offsets);
+  const float offset = format.shift == Shift::OFFSET ? offsets[row] : -0.f;
   const float zero = format.shift == Shift::ZERO_POINT ? uint8_t(shifts[row]) : constant_zero(format);
   for (int k = 0; k < count; k += kLanes)
-    store(out + k, (load(out + k) - zero) * level_size(format) * scale[0][lane] + offset[0][lane]);
+    store(out + k, (load(out + k) - zero) * constant_factor(format) * scales[row] + offset);
 }
 
 void dequantize_row(const Format& format, const char* weights, int64_t id, float row_scale, DType dtype, char* out) {
@@ -37,9 +39,9 @@ void dequantize_row(const Format& format, const char* weights, int64_t id, float
         for (int k = 0; k < count; k += kLanes) store(values + k, load(row + k, count - k));
       });
     } else {
-      const char* header = weights + id / kPanel * format.panel_bytes + span * format.span_bytes();
+      const char* header = weights + format.band_offset(0, id) + span * format.span_bytes();
       with_code(format, [&](auto element, auto bits) {
-        dequantize_span<Decoder<element, bits>>(format, header, id % kPanel, count, values);
+        dequantize_span<Decoder<element, bits>>(format, header, id % kBand, count, values);
       });
     }
     for (int k = 0; k < count; k += kLanes) store(values + k, load(values + k) * row_scale);

@@ -1,8 +1,9 @@
 // The packed layout, which is the same on every instruction set.
 //
-// A matrix is a run of panels of 32 rows, and a panel is a run of spans along K, so a kernel reads one
-// stream. A span lies inside one block. It holds a header (32 scales, then 32 offsets or zero points) and
-// up to 8 units of 16 codes for each row. A unit is a run of lines, each with one vector lane for each row:
+// Rows come in panels of 32, and each panel in two bands of 16. A matrix holds every panel's first band, then
+// every second band: a core reads two distant streams faster than one. A band is a run of spans along K.
+// A span lies inside one block. It holds a header (16 scales, then 16 offsets or zero points) and up to 8
+// units of 16 codes for each row. A unit is a run of lines, each with one vector lane for each row:
 //
 //   integers, E2M1  The row's 16 codes are two bit streams of 8. A lane has the next 16 bits of both, so
 //                   shifting and masking gives codes j and 8 + j as a pair of int16. With an odd width the
@@ -16,7 +17,8 @@
 
 namespace qmoe {
 
-constexpr int kPanel = 32;
+constexpr int kBand = 16;
+constexpr int kPanel = 2 * kBand;
 constexpr int kUnit = 16;
 constexpr int kMaxSpan = 128;
 
@@ -31,19 +33,25 @@ struct Format {
   Shift shift;
   int64_t bits, matrices, rows, columns;
   int64_t block_n, block_k;  // never zero
-  int64_t span, scale_bytes, header_bytes, panel_bytes;
+  int64_t span, scale_bytes, header_bytes, band_bytes;
 
   int64_t panels() const { return ceil_div(rows, kPanel); }
   int64_t units() const { return ceil_div(columns, kUnit); }
   int64_t spans() const { return ceil_div(columns, span); }
-  int64_t unit_bytes() const { return kPanel * kUnit * bits / 8; }
+  int64_t unit_bytes() const { return kBand * kUnit * bits / 8; }
   int64_t span_bytes() const { return header_bytes + span / kUnit * unit_bytes(); }
+  int64_t stream_bytes() const { return panels() * band_bytes; }
+
+  // Where the band that holds `row` starts.
+  int64_t band_offset(int64_t matrix, int64_t row) const {
+    return (2 * matrix + row / kBand % 2) * stream_bytes() + row / kPanel * band_bytes;
+  }
 };
 
 // Where byte `byte` of a row's 16 codes lies in their unit.
 constexpr int place_in_unit(Element element, int bits, int row, int byte) {
-  if (element == Element::E4M3) return byte / 2 * 2 * kPanel + row * 2 + byte % 2;
-  const int stream = byte / bits, at = byte % bits, line = at / 2 * 4 * kPanel;
+  if (element == Element::E4M3) return byte / 2 * 2 * kBand + row * 2 + byte % 2;
+  const int stream = byte / bits, at = byte % bits, line = at / 2 * 4 * kBand;
   return bits % 2 && at == bits - 1 ? line + row * 2 + stream : line + row * 4 + stream * 2 + at % 2;
 }
 

@@ -12,6 +12,7 @@
 #include <numeric>
 
 #include "activation.h"
+#include "jobs.h"
 #include "projection.h"
 
 namespace qmoe {
@@ -19,7 +20,7 @@ namespace {
 
 constexpr int64_t kMaxSlice = 256;  // holds the least common multiple of any span and a panel
 constexpr int64_t kSliceStride = kMaxSlice + kPanel;
-constexpr int64_t kMaxStrip = 128;
+constexpr int64_t kStripFloats = 32 << 10;  // A strip's totals stay in the second-level cache.
 
 // The token-expert pairs, sorted by expert.
 struct Routing {
@@ -64,8 +65,10 @@ class Layer {
   void run(const char* x, DType dtype, void* out) const {
     const int64_t threads = omp_get_max_threads(), blocks = routing_.blocks.size();
     const int64_t hidden = down_.format.rows, intermediate = down_.format.columns;
-    const int64_t slice = job_width(intermediate * blocks, threads * 16, std::lcm(down_.format.span, kPanel), kMaxSlice);
-    const int64_t slices = ceil_div(intermediate, slice), strip = job_width(hidden, threads * 8, kPanel, kMaxStrip);
+    // A slice holds whole spans and panels.
+    const int64_t step = std::lcm(down_.format.span, kPanel), steps = ceil_div(intermediate, step);
+    const int64_t strip = std::clamp<int64_t>(kStripFloats / tokens_ / kPanel, 2, down_.format.panels() + 2) * kPanel;
+    Jobs slices(blocks * steps, steps, kMaxSlice / step), strips(down_.format.panels(), down_.format.panels(), strip / kPanel);
     const int64_t scratch_size = std::max(2 * kMaxTokens * kSliceStride, tokens_ * strip);
     const Buffer<float> scratches(threads * scratch_size);
 
@@ -76,15 +79,14 @@ class Layer {
       for (int64_t token = 0; token < tokens_; ++token)
         gate_up_.inputs.prepare(x + token * hidden * float_bytes(dtype), dtype, 0, hidden, input_row(token));
 
-#pragma omp for schedule(dynamic)
-      for (int64_t job = 0; job < blocks * slices; ++job) {
-        const int64_t first = job % slices * slice;
-        activate(routing_.blocks[job / slices], first, std::min(slice, intermediate - first), scratch);
+      while (const auto job = slices.take()) {
+        const int64_t first = job.first % steps * step;
+        activate(routing_.blocks[job.first / steps], first, std::min(job.count * step, intermediate - first), scratch);
       }
+#pragma omp barrier
 
-#pragma omp for schedule(dynamic) nowait
-      for (int64_t first = 0; first < hidden; first += strip) {
-        const int64_t width = std::min(strip, hidden - first);
+      while (const auto job = strips.take()) {
+        const int64_t first = job.first * kPanel, width = std::min(job.count * kPanel, hidden - first);
         combine(first, width, strip, scratch);
         for (int64_t token = 0; token < tokens_; ++token)
           store_as(dtype, out, token * hidden + first, scratch + token * strip, width);
@@ -93,11 +95,6 @@ class Layer {
   }
 
  private:
-  // The widest multiple of `step`, up to `most`, that cuts `total` into at least `jobs`.
-  static int64_t job_width(int64_t total, int64_t jobs, int64_t step, int64_t most) {
-    return std::clamp<int64_t>(total / jobs / step, 1, most / step) * step;
-  }
-
   char* input_row(int64_t token) const { return inputs_.get() + token * gate_up_.inputs.row_bytes(); }
   char* inner_row(int64_t pair) const { return inner_.get() + pair * down_.inputs.row_bytes(); }
 
@@ -124,7 +121,7 @@ class Layer {
 
   // Columns [first, first + width) of every token's output, in rows of `stride`.
   void combine(int64_t first, int64_t width, int64_t stride, float* totals) const {
-    std::fill_n(totals, tokens_ * stride, 0.f);
+    for (int64_t token = 0; token < tokens_; ++token) std::fill_n(totals + token * stride, round_up(width, kPanel), 0.f);
     for (const Block& block : routing_.blocks) {
       const char* rows[kMaxTokens];
       for (int m = 0; m < block.count; ++m) rows[m] = inner_row(block.first + m);

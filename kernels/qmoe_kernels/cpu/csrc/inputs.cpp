@@ -22,7 +22,7 @@ void round_span(const Format& format, float* values, int count, float factor, fl
     sums += level;
   }
   const int32_t sum = reduce_sum(sums);
-  write(out, SpanHeader{scale, -constant_zero(format) * sum, float(sum), float(sum) * scale});
+  write(out, SpanHeader{scale, -constant_zero(format) * sum, float(sum) * scale});
   using Half = Vector<uint32_t, kUnit / 2>;
   for (int k = 0; k < count; k += kUnit) {
     const Half pairs = (read<Half>(levels + k) & 0xffff) | read<Half>(levels + k + kUnit / 2) << 16;
@@ -56,14 +56,14 @@ void InputLayout::prepare(const void* values, DType dtype, int64_t first, int64_
     if (format_.element == Element::FLOAT) {
       std::memcpy(out, span, padded * sizeof(float));
     } else if (format_.element == Element::E4M3) {
-      write(out, SpanHeader{kE4M3Factor, 0, 0, 0});
+      write(out, SpanHeader{constant_factor(format_), 0, 0});
       std::memcpy(out + sizeof(SpanHeader), span, padded * sizeof(float));
     } else {
       // The peak lands in [2^14, 2^15).
       const int exponent = std::max(reduce_max(peaks) >> 23, 16);
       const float factor = std::bit_cast<float>((127 + 141 - exponent) << 23);
       float scale = exponent == 255 ? __builtin_nanf("") : std::bit_cast<float>((exponent - 14) << 23);
-      scale *= level_size(format_);
+      scale *= constant_factor(format_);
       round_span(format_, span, padded, factor, scale, out);
       if (planes == 2) round_span(format_, span, padded, 0x1p15f, scale * 0x1p-15f, out + plane_bytes);
     }

@@ -14,8 +14,7 @@ namespace qmoe {
 struct SpanHeader {
   float scale;
   int32_t start;  // where the integer sums begin, which subtracts a constant zero point
-  float sum;      // of the values
-  float scaled_sum;
+  float sum;      // of the scaled values, which an offset multiplies
 };
 
 class InputLayout {

@@ -20,6 +20,17 @@ QMOE_INLINE u32v load_bytes(const char* from) {
 #endif
 }
 
+// kLanes bytes, sign-extended to 16 bits.
+QMOE_INLINE u16h load_signed_bytes(const char* from) {
+#if defined(QMOE_AVX512)
+  return u16h(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+#elif defined(QMOE_AVX2)
+  return u16h(_mm_cvtepi8_epi16(__m128i{read<int64_t>(from), 0}));
+#else
+  return __builtin_convertvector(read<Vector<int8_t>>(from), u16h);
+#endif
+}
+
 // 2 * kLanes bytes, two to a lane.
 QMOE_INLINE u16v load_byte_pairs(const char* from) {
 #if defined(QMOE_AVX512)
@@ -50,13 +61,19 @@ QMOE_INLINE u8v e2m1_levels(u8v codes) {
 #endif
 }
 
+// Hides where a pointer or an index came from. The compiler then addresses by small constants from it, and
+// does not keep a separate offset for each load on the stack.
+template <class T>
+QMOE_INLINE T opaque(T value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 // Exact running sums, one for each lane, of products of int16 pairs.
 class PairSums {
  public:
-  PairSums() = default;
-
 #if defined(QMOE_NEON)
-  QMOE_INLINE explicit PairSums(int32_t start) : low_{start, 0, start, 0}, high_(low_) {}
+  QMOE_INLINE void start(int32_t value) { low_ = high_ = i32v{value, 0, value, 0}; }
   QMOE_INLINE void add(i32v a, i32v b) {
     low_ = vmlal_s16(low_, vget_low_s16(i16v(a)), vget_low_s16(i16v(b)));
     high_ = vmlal_high_s16(high_, i16v(a), i16v(b));
@@ -66,16 +83,19 @@ class PairSums {
  private:
   i32v low_, high_;
 #else
-  QMOE_INLINE explicit PairSums(int32_t start) : sums_(start + i32v{}) {}
+  QMOE_INLINE void start(int32_t value) { sums_ = value + i32v{}; }
   QMOE_INLINE void add(i32v a, i32v b) {
 #if defined(QMOE_AVX512)
     sums_ = i32v(_mm512_dpwssd_epi32(__m512i(sums_), __m512i(a), __m512i(b)));
 #elif defined(QMOE_AVX2)
-    sums_ += i32v(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-    asm volatile("" : "+x"(sums_));  // Left alone, the compiler regroups the sums and runs out of registers.
+    // Given intrinsics, the compiler regroups the sums and runs out of registers.
+    i32v sums = sums_, products;
+    asm volatile("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=x"(products) : "x"(a), "x"(b));
+    sums_ = sums;
 #elif defined(__SSE2__)
-    sums_ += i32v(_mm_madd_epi16(__m128i(a), __m128i(b)));
-    asm volatile("" : "+x"(sums_));
+    i32v sums = sums_;
+    asm volatile("pmaddwd %2, %1\n\tpaddd %1, %0" : "+x"(sums), "+x"(a) : "x"(b));
+    sums_ = sums;
 #else
     sums_ += (i32v(u32v(a) << 16) >> 16) * (i32v(u32v(b) << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif

@@ -32,26 +32,26 @@ QMOE_INLINE void move_value(char* packed, char* plain, int64_t bytes) {
 }
 
 template <bool Packing, Element E, int Bits>
-void move_panel(const Format format, const Plain plain, int64_t matrix, int64_t first, char* panel) {
+void move_band(const Format format, const Plain plain, int64_t matrix, int64_t first, char* band) {
   const int64_t row_bytes = ceil_div(format.columns * Bits, 8), across = ceil_div(format.columns, format.block_k);
-  const int64_t shift_bytes = format.header_bytes / kPanel - format.scale_bytes;
-  const int height = std::min<int64_t>(kPanel, format.rows - first);
-  if (Packing && height < kPanel) std::memset(panel, 0, format.panel_bytes);
-  int64_t blocks[kPanel];  // each row's first block, or -1 if another row writes it back
+  const int64_t shift_bytes = format.header_bytes / kBand - format.scale_bytes;
+  const int height = std::min<int64_t>(kBand, format.rows - first);
+  if (Packing && height < kBand) std::memset(band, 0, format.band_bytes);
+  int64_t blocks[kBand];  // each row's first block, or -1 if another row writes it back
   for (int row = 0; row < height; ++row) {
     const bool skipped = !Packing && (first + row) % format.block_n;
     blocks[row] = skipped ? -1 : (matrix * ceil_div(format.rows, format.block_n) + (first + row) / format.block_n) * across;
   }
 
-  for (int64_t column = 0; column < format.columns; column += format.span, panel += format.span_bytes()) {
+  for (int64_t column = 0; column < format.columns; column += format.span, band += format.span_bytes()) {
     const int64_t start = column * Bits / 8, stop = std::min(row_bytes, start + format.span * Bits / 8);
     const int64_t block = column / format.block_k;
     for (int row = 0; row < height; ++row) {
       if (const int64_t at = blocks[row] + block; blocks[row] >= 0) {
-        move_value<Packing>(panel + row * format.scale_bytes, plain.scales + at * format.scale_bytes, format.scale_bytes);
-        move_value<Packing>(panel + kPanel * format.scale_bytes + row * shift_bytes, plain.shifts + at * shift_bytes, shift_bytes);
+        move_value<Packing>(band + row * format.scale_bytes, plain.scales + at * format.scale_bytes, format.scale_bytes);
+        move_value<Packing>(band + kBand * format.scale_bytes + row * shift_bytes, plain.shifts + at * shift_bytes, shift_bytes);
       }
-      char *codes = plain.codes + (matrix * format.rows + first + row) * row_bytes, *unit = panel + format.header_bytes;
+      char *codes = plain.codes + (matrix * format.rows + first + row) * row_bytes, *unit = band + format.header_bytes;
       int64_t byte = start;
       for (; byte + 2 * Bits <= stop; byte += 2 * Bits, unit += format.unit_bytes()) move_unit<Packing, E, Bits>(unit, row, codes + byte);
       if (byte < stop) {
@@ -66,11 +66,13 @@ void move_panel(const Format format, const Plain plain, int64_t matrix, int64_t 
 
 template <bool Packing>
 void move_all(const Format& format, const Plain& plain, char* packed) {
-  const auto mover = with_code(format, [](auto element, auto bits) { return &move_panel<Packing, element, bits>; });
-  const int64_t panels = format.panels(), count = format.matrices * panels;
-#pragma omp parallel for if (count * format.panel_bytes > 1 << 18)
-  for (int64_t panel = 0; panel < count; ++panel)
-    mover(format, plain, panel / panels, panel % panels * kPanel, packed + panel * format.panel_bytes);
+  const auto mover = with_code(format, [](auto element, auto bits) { return &move_band<Packing, element, bits>; });
+  const int64_t bands = 2 * format.panels(), count = format.matrices * bands;
+#pragma omp parallel for if (count * format.band_bytes > 1 << 18)
+  for (int64_t band = 0; band < count; ++band) {
+    const int64_t matrix = band / bands, first = band % bands * kBand;
+    mover(format, plain, matrix, first, packed + format.band_offset(matrix, first));
+  }
 }
 
 // The kernels read E4M3 without a case for NaN, so a weight that holds one must not reach them.
@@ -91,7 +93,7 @@ QMOE_EXPORT int qmoe_pack(const Format* format, char* packed, char* codes, char*
     if (format->element == Element::E4M3) refuse_nan("codes", codes, format->matrices * format->rows * format->columns);
     const int64_t blocks = ceil_div(format->rows, format->block_n) * ceil_div(format->columns, format->block_k);
     if (format->scale == ScaleType::E4M3) refuse_nan("scales", scales, format->matrices * blocks);
-    advise_huge_pages(packed, format->matrices * format->panels() * format->panel_bytes);
+    advise_huge_pages(packed, format->matrices * 2 * format->stream_bytes());
     move_all<true>(*format, {codes, scales, shifts}, packed);
   });
 }

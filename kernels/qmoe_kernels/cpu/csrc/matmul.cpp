@@ -1,9 +1,8 @@
 // `matmul` and `grouped_matmul`: prepare every row once, then share out blocks of rows times runs of panels.
-#include <omp.h>
-
 #include <algorithm>
 #include <cstring>
 
+#include "jobs.h"
 #include "projection.h"
 
 namespace qmoe {
@@ -11,15 +10,13 @@ namespace {
 
 // Below this many multiplications, waking other threads costs more than it saves.
 constexpr int64_t kThreadedWork = 1 << 16;
-constexpr int64_t kJobsPerThread = 8;
 
 void multiply_blocks(const Projection& weight, const std::vector<Block>& blocks, const char* x, DType dtype,
                      int64_t tokens, void* out) {
   if (blocks.empty()) return;
   const Format& format = weight.format;
   const int64_t row_bytes = weight.inputs.row_bytes(), panels = format.panels(), count = blocks.size();
-  const int64_t run = std::clamp<int64_t>(panels * count / (omp_get_max_threads() * kJobsPerThread), 1, 16);
-  const int64_t runs = ceil_div(panels, run);
+  Jobs jobs(count * panels, panels, panels);
   const Buffer<char> prepared(tokens * row_bytes);
 
 #pragma omp parallel if (tokens * format.rows * format.columns > kThreadedWork)
@@ -29,13 +26,11 @@ void multiply_blocks(const Projection& weight, const std::vector<Block>& blocks,
       weight.inputs.prepare(x + token * format.columns * float_bytes(dtype), dtype, 0, format.columns,
                             prepared.get() + token * row_bytes);
 
-#pragma omp for schedule(dynamic) nowait
-    for (int64_t job = 0; job < count * runs; ++job) {
-      const Block& block = blocks[job / runs];
+    while (const auto job = jobs.take()) {
+      const Block& block = blocks[job.first / panels];
       const char* rows[kMaxTokens];
       for (int m = 0; m < block.count; ++m) rows[m] = prepared.get() + (block.first + m) * row_bytes;
-      const int64_t start = job % runs * run;
-      for (int64_t panel = start; panel < std::min(panels, start + run); ++panel) {
+      for (int64_t panel = job.first % panels, stop = panel + job.count; panel < stop; ++panel) {
         alignas(64) float results[kMaxTokens * kPanel];
         weight.multiply(block.expert, panel, rows, block.count, nullptr, results, kPanel);
         const int64_t column = panel * kPanel, width = std::min<int64_t>(kPanel, format.rows - column);

@@ -11,7 +11,7 @@ namespace qmoe {
 constexpr int kMaxTokens = 64;
 using PanelRow = float[kPanel];
 
-// out[m] = rows[m] times the packed panel, for `count` <= 2 * kMaxTokens planes.
+// out[m] = rows[m] times the panel whose first band is at `panel`, for `count` <= 2 * kMaxTokens planes.
 void multiply_packed(const Format& format, const InputLayout& layout, const char* panel,
                      const char* const* rows, int count, PanelRow* out);
 

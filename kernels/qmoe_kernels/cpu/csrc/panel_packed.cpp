@@ -8,92 +8,117 @@
 namespace qmoe {
 namespace {
 
-constexpr int kDecodingTokens = 4;
-constexpr int kReusingTokens = kLanes == 16 ? 8 : 6;
-constexpr int kChunkBytes = 16 << 10;
+// As many as leave the sums and one step's weights in registers.
+constexpr int kDecodingTokens = kLanes == 4 ? 2 : 4;
+constexpr int kReusingTokens = kLanes == 4 ? 3 : kLanes == 8 ? 6 : 8;
+constexpr int kSavedBandBytes = 8 << 10;
+constexpr int kPrefetchBytes = 1024;
+
+// A span's headers as floats. A zero point becomes an offset.
+struct Terms {
+  float scales[kPanel], offsets[kPanel];
+};
 
 // A run of whole spans of one panel.
 struct Chunk {
-  const Format& format;
+  ScaleType scale;
+  Shift shift;
+  bool has_offsets;
+  int64_t scales_bytes, header_bytes, stream_bytes, span_units;
+  Terms* terms;
+  char* saved;
   const char* packed;
-  char* decoded;
-  int64_t input_offset;
-  int64_t units;
+  int64_t units, input_offset;
 };
 
-// Scales one span's sums into the running totals.
-template <int M, int V, class Sums>
-QMOE_INLINE void finish_span(const Format& format, const char* header, int row, const Sums (&sums)[M][V],
-                             const char* const (&x)[M], int64_t at, PanelRow* out) {
-  f32v scale[V], shift[V];
-  load_scales(format.scale, header, row, scale);
-  const auto each = [&](auto update) QMOE_LAMBDA {
-    unroll<M>([&](auto m) QMOE_LAMBDA {
-      const auto& input = *reinterpret_cast<const SpanHeader*>(x[m] + at);
-      unroll<V>([&](auto v) QMOE_LAMBDA {
-        float* total = out[m] + row + v * kLanes;
-        store(total, update(sums[m][v].total(), input, v, load(total)));
-      });
-    });
-  };
-  const char* shifts = header + kPanel * format.scale_bytes;
-  if (std::is_same_v<Sums, PairSums> && format.shift == Shift::OFFSET) {
-    load_scales(format.scale, shifts, row, shift);
-    each([&](f32v sum, const SpanHeader& input, int v, f32v total) QMOE_LAMBDA {
-      return fma(sum * input.scale, scale[v], fma(shift[v], splat(input.scaled_sum), total));
-    });
-  } else if (std::is_same_v<Sums, PairSums> && format.shift == Shift::ZERO_POINT) {
-    unroll<V>([&](auto v) QMOE_LAMBDA { shift[v] = to_floats(-i32v(load_bytes(shifts + row + v * kLanes))); });
-    each([&](f32v sum, const SpanHeader& input, int v, f32v total) QMOE_LAMBDA {
-      return fma(fma(shift[v], splat(input.sum), sum) * input.scale, scale[v], total);
-    });
-  } else {
-    each([&](f32v sum, const SpanHeader& input, int v, f32v total) QMOE_LAMBDA {
-      return fma(sum * input.scale, scale[v], total);
-    });
+QMOE_INLINE const SpanHeader& header_of(const char* span) { return *reinterpret_cast<const SpanHeader*>(span); }
+
+template <int Bytes>
+QMOE_INLINE void prefetch(const char* from) {
+  QMOE_UNROLL for (int line = 0; line < Bytes; line += 64) __builtin_prefetch(from + kPrefetchBytes + line);
+}
+
+template <int B>
+QMOE_INLINE void decode_offsets(const Chunk& chunk, const char* shifts, const float* scales, float* out) {
+  if (chunk.shift == Shift::OFFSET) return decode_scales<B>(chunk.scale, shifts, chunk.stream_bytes, out);
+  QMOE_UNROLL for (int row = 0; row < B * kBand; row += kLanes) {
+    const i32v zeros = i32v(load_bytes(shifts + row / kBand * chunk.stream_bytes + row % kBand));
+    store(out + row, to_floats(-zeros) * load(scales + row));
   }
 }
 
-// Adds a chunk times M rows to `out`.
+// Scales one span's sums into the running totals.
+template <bool Offsets, int M, int V, class Sums>
+QMOE_INLINE void finish_span(const Sums (&sums)[M][V], const float* terms, const char* const (&x)[M], int64_t at,
+                             float* totals) {
+  terms = opaque(terms), at = opaque(at);
+  asm volatile("" : "+r"(totals));  // or the compiler moves the totals to the stack, at twice the loads
+  f32v scales[V];
+  QMOE_UNROLL for (int v = 0; v < V; ++v) scales[v] = load(terms + v * kLanes);
+  QMOE_UNROLL for (int m = 0; m < M; ++m) {
+    const f32v scale = splat(header_of(x[m] + at).scale), sum = splat(header_of(x[m] + at).sum);
+    QMOE_UNROLL for (int v = 0; v < V; ++v) {
+      f32v total = fma(sums[m][v].total() * scale, scales[v], load(totals + m * kPanel + v * kLanes));
+      if (Offsets) total = fma(load(terms + kPanel + v * kLanes), sum, total);
+      store(totals + m * kPanel + v * kLanes, total);
+    }
+  }
+}
+
+// Adds a chunk times M rows to `out`, B bands at a time.
 template <class Code, int M, bool Saves = false>
 void tile(const Chunk& chunk, const char* const* rows, PanelRow* out) {
   using Saved = Decoded<typename Code::Steps>;
-  constexpr int V = M == 1 ? std::min(4, kPanel / kLanes) : 2;
-  const Format& format = chunk.format;
-  const int64_t span_units = format.span / kUnit, span_bytes = format.span_bytes();
+  constexpr bool kReuses = std::is_same_v<Code, Saved>;
+  constexpr int B = M == 1 || kBandVectors == 1 ? 2 : 1, V = B * kBandVectors;
+  const int64_t stride = kReuses ? kSavedBandBytes : chunk.stream_bytes;
+  const bool has_offsets = Code::kMayShift && chunk.has_offsets;
+  Code decoders[B];
   const char* x[M];
-  std::copy_n(rows, M, x);
+  QMOE_UNROLL for (int m = 0; m < M; ++m) x[m] = rows[m];
 
-  for (int row = 0; row < kPanel; row += V * kLanes) {
-    const char* header = chunk.packed;
-    char* decoded = chunk.decoded;
+  for (int64_t band = 0; band < 2; band += B) {
+    char* saved = chunk.saved + band * kSavedBandBytes;
+    const char* unit = kReuses ? saved : chunk.packed + band * stride;
+    float* terms = chunk.terms->scales + band * kBand;
     int64_t at = chunk.input_offset;
-    for (int64_t left = chunk.units; left > 0; left -= span_units, header += span_bytes) {
-      const int64_t span_at = at;
-      at += sizeof(SpanHeader);
+    for (int64_t left = chunk.units; left > 0; left -= chunk.span_units) {
+      if constexpr (!kReuses) {
+        decode_scales<B>(chunk.scale, unit, stride, terms);
+        if (has_offsets) decode_offsets<B>(chunk, unit + chunk.scales_bytes, terms, terms + kPanel);
+        QMOE_UNROLL for (int b = 0; b < B; ++b) prefetch<64>(unit + b * stride);
+        unit += chunk.header_bytes;
+      }
+      const int64_t header_at = at;
       typename Code::Sums sums[M][V];
-      unroll<M>([&](auto m) QMOE_LAMBDA {
-        const int32_t start = reinterpret_cast<const SpanHeader*>(x[m] + span_at)->start;
-        unroll<V>([&](auto v) QMOE_LAMBDA { sums[m][v] = typename Code::Sums(start); });
-      });
-      const char* unit = std::is_same_v<Code, Saved> ? decoded : header + format.header_bytes;
-      int64_t units = std::min(left, span_units);
+      QMOE_UNROLL for (int m = 0; m < M; ++m)
+        QMOE_UNROLL for (int v = 0; v < V; ++v) sums[m][v].start(header_of(x[m] + at).start);
+      at += sizeof(SpanHeader);
+
+      const int64_t stop = at + std::min(left, chunk.span_units) * 4 * Code::kSteps;
       do {
-        unroll<Code::kSteps>([&](auto step) QMOE_LAMBDA {
-          constexpr int kPosition = Code::position(step);
+        at = opaque(at), unit = opaque(unit);
+        if constexpr (!kReuses)
+          QMOE_UNROLL for (int b = 0; b < B; ++b) prefetch<Code::kBytes>(unit + b * stride);
+        QMOE_UNROLL for (int step = 0; step < Code::kSteps; ++step) {
+          const int position = Code::position(step);
           typename Code::Weights weights[V];
-          unroll<V>([&](auto v) QMOE_LAMBDA {
-            weights[v] = Code::template weights<step>(unit, row, v);
-            if constexpr (Saves) write(decoded + Saved::offset(kPosition, row + v * kLanes), weights[v]);
-          });
-          unroll<M>([&](auto m) QMOE_LAMBDA {
-            const auto input = read<typename Code::Input>(x[m] + at + 4 * kPosition) - typename Code::Weights{};
-            unroll<V>([&](auto v) QMOE_LAMBDA { sums[m][v].add(weights[v], input); });
-          });
-        });
-        unit += Code::kBytes, decoded += Saved::kBytes, at += 4 * Code::kSteps;
-      } while (--units);
-      finish_span(format, header, row, sums, x, span_at, out);
+          QMOE_UNROLL for (int v = 0; v < V; ++v) {
+            const int b = v / kBandVectors, vector = v % kBandVectors;
+            weights[v] = decoders[b].decode(opaque(unit + b * stride), step, vector);
+            if (Saves) write(opaque(saved) + b * kSavedBandBytes + Saved::offset(position, vector), weights[v]);
+          }
+          QMOE_UNROLL for (int m = 0; m < M; ++m) {
+            const auto input = read<typename Code::Input>(x[m] + at + 4 * position) - typename Code::Weights{};
+            QMOE_UNROLL for (int v = 0; v < V; ++v) sums[m][v].add(weights[v], input);
+          }
+        }
+        unit += Code::kBytes, at += 4 * Code::kSteps, saved += Saves * Saved::kBytes;
+      } while (at != stop);
+
+      if (has_offsets) finish_span<true>(sums, terms, x, header_at, *out + band * kBand);
+      else finish_span<false>(sums, terms, x, header_at, *out + band * kBand);
+      if (kReuses || Saves) terms += 2 * kPanel;
     }
   }
 }
@@ -107,9 +132,14 @@ template <class Code>
 void multiply(const Format& format, const InputLayout& layout, const char* panel, const char* const* rows,
               int count, PanelRow* out) {
   using Saved = Decoded<typename Code::Steps>;
-  alignas(64) char decoded[kChunkBytes];
-  const int64_t span_units = format.span / kUnit, spans = kChunkBytes / Saved::kBytes / span_units;
-  Chunk chunk{format, panel, decoded, 0, 0};
+  constexpr int kSavedUnits = kSavedBandBytes / Saved::kBytes;
+  alignas(64) char saved[2 * kSavedBandBytes];
+  alignas(64) Terms terms[kSavedUnits];
+  const int64_t span_units = format.span / kUnit;
+  const int64_t spans = count == 1 ? format.spans() : kSavedUnits / span_units;
+  const bool has_offsets = format.shift == Shift::OFFSET || format.shift == Shift::ZERO_POINT;
+  Chunk chunk{format.scale, format.shift, has_offsets, kBand * format.scale_bytes, format.header_bytes,
+              format.stream_bytes(), span_units, terms, saved, panel, 0, 0};
   for (int64_t left = format.units(); left > 0; left -= spans * span_units) {
     chunk.units = std::min(left, spans * span_units);
     if (count <= kDecodingTokens) {

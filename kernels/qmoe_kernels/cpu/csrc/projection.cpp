@@ -26,7 +26,7 @@ void Projection::multiply(int64_t expert, int64_t panel, const char* const* rows
     const char* planes[2 * kMaxTokens];
     if (inputs.planes == 2)
       for (int m = 0; m < count; ++m) planes[m] = rows[m], planes[count + m] = rows[m] + inputs.plane_bytes;
-    const char* packed = weights_ + (expert * format.panels() + panel) * format.panel_bytes;
+    const char* packed = weights_ + format.band_offset(expert, panel * kPanel);
     multiply_packed(format, inputs, packed, inputs.planes == 2 ? planes : rows, count * inputs.planes, sums);
   }
 
