@@ -45,7 +45,7 @@ class Sequences:
         slots = [row[at // self.block_size] * self.block_size + at % self.block_size
                  for row, at in zip(self.table, positions, strict=True)]  # fmt: skip
         starts = torch.tensor([0, *itertools.accumulate(map(len, positions))])
-        batch = PagedBatch(starts, torch.tensor([end for _, end in spans]), self.table, torch.cat(slots))
+        batch = PagedBatch().set(starts, torch.tensor([end for _, end in spans]), self.table, torch.cat(slots))
         rows = torch.cat([qkv[at] for qkv, at in zip(self.qkv, positions, strict=True)])
         query, key, value = rows.split(self.split, 1)
         out = torch.full_like(query, torch.nan).contiguous()
@@ -103,7 +103,7 @@ def test_a_token_gives_the_same_bits_alone_and_in_a_prefill():
 
 def test_a_padding_token_is_not_cached():
     cache, ones = torch.zeros(1, 1, 16, 8), torch.ones(1, 1, 4)
-    batch = PagedBatch(torch.tensor([0, 1]), torch.tensor([1]), torch.tensor([[0]]), torch.tensor([-1]))
+    batch = PagedBatch().set(torch.tensor([0, 1]), torch.tensor([1]), torch.tensor([[0]]), torch.tensor([-1]))
     PagedAttention(cache, 1, 1.0)(ones, ones, ones, batch, torch.empty(1, 1, 4))
     assert not cache.any()
 
@@ -120,7 +120,7 @@ def test_a_padding_token_is_not_cached():
     ],
 )
 def test_an_index_out_of_range_is_an_error(starts, length, block, slot, cause):
-    batch = PagedBatch(*map(torch.tensor, (starts, [length], [[block]], [slot])))
+    batch = PagedBatch().set(*map(torch.tensor, (starts, [length], [[block]], [slot])))
     ones = torch.ones(1, 1, 4)
     with pytest.raises(QmoeError, match=cause):
         PagedAttention(torch.zeros(1, 1, 16, 8), 1, 1.0)(ones, ones, ones, batch, torch.empty(1, 1, 4))

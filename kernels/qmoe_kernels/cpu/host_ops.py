@@ -5,6 +5,7 @@ These run hundreds of times a token, so they are plain functions and not `torch.
 
 import ctypes
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -41,8 +42,8 @@ _int, _pointer, _float = ctypes.c_int64, ctypes.c_void_p, ctypes.c_float
 
 class _Batch(ctypes.Structure):
     _fields_ = _fields(
-        tokens=_int, sequences=_int, query_starts=_pointer, lengths=_pointer,
-        block_table=_pointer, table_width=_int, slots=_pointer,
+        tokens=_int, sequences=_int, table_width=_int,
+        query_starts=_pointer, lengths=_pointer, block_table=_pointer, slots=_pointer,
     )  # fmt: skip
 
 
@@ -55,13 +56,18 @@ class _Layer(ctypes.Structure):
 
 
 class PagedBatch:
-    """One step's sequences.
+    """The current step's sequences. They stay at one address, so a recorded call sees each new step's."""
 
-    Sequence `s` has `lengths[s]` tokens, in the blocks `block_table[s]`. The last of them are the batch's
-    tokens `query_starts[s]:query_starts[s + 1]`. Token `t` is cached at `slots[t]`, unless that is negative.
-    """
+    def __init__(self) -> None:
+        self._struct = _Batch()
+        self.address = ctypes.addressof(self._struct)
 
-    def __init__(self, query_starts: Tensor, lengths: Tensor, block_table: Tensor, slots: Tensor) -> None:
+    def set(self, query_starts: Tensor, lengths: Tensor, block_table: Tensor, slots: Tensor) -> Self:
+        """Sequence `s` has `lengths[s]` tokens, in the blocks `block_table[s]`.
+
+        The last of them are the batch's tokens `query_starts[s]:query_starts[s + 1]`. Token `t` is cached at
+        `slots[t]`, unless that is negative.
+        """
         self.tokens, sequences, width = slots.shape[0], lengths.shape[0], block_table.shape[1]
         self._tensors = (
             _dense(query_starts, torch.int32, (sequences + 1,)),
@@ -69,9 +75,8 @@ class PagedBatch:
             _dense(block_table, torch.int32, (sequences, width)),
             _dense(slots, torch.int64, (self.tokens,)),
         )
-        *addresses, slots_address = map(_address, self._tensors)
-        self._struct = _Batch(self.tokens, sequences, *addresses, width, slots_address)
-        self.address = ctypes.addressof(self._struct)
+        _Batch.__init__(self._struct, self.tokens, sequences, width, *map(_address, self._tensors))
+        return self
 
 
 class PagedAttention:

@@ -61,6 +61,7 @@ class HostMetadataBuilder(AttentionMetadataBuilder):
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._batch = PagedBatch()
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -68,7 +69,7 @@ class HostMetadataBuilder(AttentionMetadataBuilder):
         common = common_attn_metadata
         if common.causal is not True:
             raise unsupported("attention that is not causal")
-        return PagedBatch(
+        return self._batch.set(
             common.query_start_loc, common.seq_lens, common.block_table_tensor, common.slot_mapping
         )
 

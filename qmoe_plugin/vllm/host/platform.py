@@ -102,11 +102,13 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        """Saves the process in which vLLM inspects a new model class, lest importing it start CUDA."""
+        """vLLM starts fresh processes to keep CUDA out of its forks. Here that only wastes an import."""
         if parser is None:
             from vllm.model_executor.models import registry
+            from vllm.utils import system_utils
 
-            registry._run_in_subprocess = lambda inspect: inspect()
+            registry._run_in_subprocess = lambda inspect_model: inspect_model()
+            system_utils.cuda_is_in_bad_fork = lambda: False
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

@@ -62,11 +62,10 @@ void multiply(int64_t rows, Rows<float> a, Rows<const T> b, Rows<float> c, int64
 
 // `_Batch` in host_ops.py.
 struct Batch {
-  int64_t tokens, sequences;
+  int64_t tokens, sequences, table_width;
   const int32_t* query_starts;
   const int32_t* lengths;
   const int32_t* block_table;
-  int64_t table_width;
   const int64_t* slots;
 };
 
