@@ -77,8 +77,12 @@ def packed_shape(spec: WeightSpec) -> tuple[int, ...]:
     return *spec.shape[:-2], 2, math.ceil(spec.shape[-2] / (2 * _BAND)), format_of(spec).band_bytes
 
 
+def has_integer_products(scheme: Scheme) -> bool:
+    return scheme.element in (Element.UINT, Element.E2M1)
+
+
 def describe(spec: WeightSpec, device: torch.device) -> str:
-    arithmetic = "int16" if spec.scheme.element in (Element.UINT, Element.E2M1) else "float32"
+    arithmetic = "int16" if has_integer_products(spec.scheme) else "float32"
     return f"C++ {library.isa()}, {arithmetic} products"
 
 

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -13,6 +14,12 @@ from qmoe_kernels.errors import QmoeError
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4}
 """`DType` in csrc/abi.h."""
+
+recorder: ContextVar[Callable[[Callable[[], None]], None] | None] = ContextVar("recorder", default=None)
+"""While set, it is handed each call into the library, to repeat later without the Python around it.
+
+A repeat uses the same addresses, so the recorder must keep every tensor of the call alive.
+"""
 
 _ARGUMENTS = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 
@@ -64,6 +71,8 @@ def function(name: str, signature: str) -> Callable[..., None]:
     """
 
     def call(*arguments: object) -> None:
+        if (record := recorder.get()) is not None:
+            record(functools.partial(call, *arguments))
         torch.get_num_threads()  # Hands torch's thread count to OpenMP, if this thread is new to torch.
         if _bind(name, signature)(*arguments):
             raise QmoeError(_library().qmoe_error().decode())

@@ -1,0 +1,1 @@
+"""Times whole MoE layers against peers and against the machine's limits."""

@@ -1,0 +1,36 @@
+"""The contenders that need only torch: qmoe itself, and a loop over experts."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from qmoe_kernels import Scheme, fused_moe, pack, quantize
+from qmoe_plugin.bench.layer import Batch, Call, Contender, Layer
+
+
+def ours(layer: Layer, scheme: Scheme) -> Contender:
+    shape, gate_up, down = layer.shape, quantize(layer.gate_up, scheme), quantize(layer.down, scheme)
+    run = partial(
+        fused_moe,
+        gate_up_bias=layer.gate_up_bias,
+        down_bias=layer.down_bias,
+        activation=shape.activation,
+        weight_on_input=shape.weight_on_input,
+    )
+
+    def load() -> Callable[[Batch], Call]:
+        weights = pack(gate_up[layer.source]), pack(down[layer.source])
+        return lambda batch: partial(run, batch.x, *weights, batch.index, batch.weights)
+
+    nbytes = shape.experts * (gate_up[0].nbytes + down[0].nbytes)
+    return Contender("qmoe", gate_up.dequantize(), down.dequantize(), load, nbytes)
+
+
+def torch_loop(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
+    """A `Peer`: unquantized weights, whatever the scheme."""
+
+    def load() -> Callable[[Batch], Call]:
+        weights = list(zip(layer.gate_up[layer.source], layer.down[layer.source], strict=True))
+        return lambda batch: partial(layer.run_experts, batch, weights.__getitem__)
+
+    nbytes = layer.shape.experts * (layer.gate_up[0].nbytes + layer.down[0].nbytes)
+    yield Contender("torch bf16 loop", layer.gate_up, layer.down, load, nbytes, capturable=False)
