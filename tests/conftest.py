@@ -8,6 +8,10 @@ HAS_GPU = torch.cuda.is_available()
 # Triton reads this when it is first imported.
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    from triton.runtime import interpreter
+
+    # Its overflow checks take much of the interpreter's time, and assert nothing outside debug mode.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 

@@ -5,7 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from qmoe_kernels import QmoeError, QuantizedTensor, Scheme, embedding, quantize
+from qmoe_kernels import QmoeError, QuantizedTensor, Scheme, embedding, matmul, quantize
 from qmoe_layers.weight import WeightModule
 
 
@@ -59,6 +59,10 @@ class QuantEmbedding(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return embedding(input, self.table.packed, self.dtype)
+
+    def project(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`x @ table.T + bias`: the table as an output head."""
+        return matmul(x, self.table.packed, bias)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """A float copy of the table, [num_embeddings, embedding_dim]."""

@@ -43,7 +43,7 @@ def choose_schemes(checkpoint: Checkpoint, quantization: str, options: Options) 
             "use --quantization qmoe with a recipe"
         )
     recipe = named or options.recipe
-    projections = [part for experts in checkpoint.experts.values() for part in (experts.up, experts.down)]
+    projections = [part for experts in checkpoint.experts.values() for part in experts.projections]
     weights = [*checkpoint.weights.values(), *(weight for part in projections for weight in part.weights)]
     if all(weight.scheme.is_float for weight in weights):
         return load_recipe(recipe or DEFAULT_RECIPE).resolve_checkpoint(checkpoint)

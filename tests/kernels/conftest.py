@@ -12,8 +12,6 @@ class Target:
         on_gpu = backend == "triton" and torch.cuda.is_available()
         self.backend, self.device = backend, "cuda" if on_gpu else "cpu"
         self.interpreted = backend == "triton" and not on_gpu
-        # The interpreter's bfloat16 arithmetic is faulty.
-        self.half = torch.float16 if self.interpreted else torch.bfloat16
 
     def pack(self, weight):
         return pack(weight.to(self.device), self.backend)

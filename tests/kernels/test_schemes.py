@@ -19,7 +19,7 @@ def uneven(*shape):
 
 @pytest.mark.parametrize("scheme", EVERY)
 def test_every_op(target, scheme):
-    dtype = target.half
+    dtype = torch.float16 if "g32" in scheme else torch.bfloat16
     gate_up, down = (
         quantize(uneven(2, 48, 160).to(dtype), scheme),
         quantize(uneven(2, 160, 24).to(dtype), scheme),

@@ -26,7 +26,7 @@ def test_unaligned_sizes(target, scheme, shape):
 
 
 def test_an_odd_vocabulary(target):
-    weight, x = quantize(torch.randn(49_155, 32), "int4-g32"), torch.randn(1, 32).to(target.half)
+    weight, x = quantize(torch.randn(49_155, 32), "int4-g32"), torch.randn(1, 32).to(torch.bfloat16)
     assert_near(target(matmul, x, weight), real(x) @ real(weight).T)
 
 
@@ -39,7 +39,7 @@ def test_offsets_pass_two_to_the_31(target):
     codes, row_scale = torch.zeros(experts, rows, width, dtype=torch.uint8), torch.ones(experts, rows)
     codes[-1], row_scale[-1] = last.codes, last.row_scale
     weight = QuantizedTensor(FP8_CHANNEL, (experts, rows, width), codes, row_scale=row_scale)
-    x = torch.randn(1, width).to(target.half)
+    x = torch.randn(1, width).to(torch.bfloat16)
     found = target(grouped_matmul, x, weight, torch.tensor([0, 1]), torch.tensor([experts - 1]))
     assert_near(found, real(x) @ real(last).T)
 
@@ -66,9 +66,9 @@ def test_no_tokens(target, layer):
 )
 def test_unusual_routing(target, layer, index, dtype):
     index = torch.tensor(index, dtype=dtype)
-    x, weights = torch.randn(len(index), 96).to(target.half), torch.rand(index.shape)
+    x, weights = torch.randn(len(index), 96).to(torch.bfloat16), torch.rand(index.shape)
     # The allocator will hand this memory out again.
-    torch.full((len(index), 96), torch.nan, dtype=target.half, device=target.device)
+    torch.full((len(index), 96), torch.nan, dtype=torch.bfloat16, device=target.device)
     assert_near(target(fused_moe, x, *layer, index, weights), moe(x, *layer, index, weights))
 
 
@@ -80,7 +80,7 @@ def test_empty_and_unowned_groups(target, layer):
 
 
 def test_a_row_of_nan_stays_in_its_row(target, layer):
-    x, (index, weights) = torch.randn(4, 96).to(target.half), routing(4, 4, 2)
+    x, (index, weights) = torch.randn(4, 96).to(torch.bfloat16), routing(4, 4, 2)
     clean = target(fused_moe, x, *layer, index, weights)
     x[3] = torch.nan
     assert torch.equal(target(fused_moe, x, *layer, index, weights)[:3], clean[:3])
@@ -89,7 +89,7 @@ def test_a_row_of_nan_stays_in_its_row(target, layer):
 @pytest.mark.parametrize("invariant", [False, True])
 def test_a_token_alone_and_in_a_batch(target, layer, invariant, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(invariant)))
-    x, (index, weights) = torch.randn(300, 96).to(target.half), routing(300, 4, 2)
+    x, (index, weights) = torch.randn(300, 96).to(torch.bfloat16), routing(300, 4, 2)
     alone = target(fused_moe, x[7:8], *layer, index[7:8], weights[7:8])
     among = target(fused_moe, x, *layer, index, weights)[7:8]
     assert_near(among, alone)
@@ -99,7 +99,7 @@ def test_a_token_alone_and_in_a_batch(target, layer, invariant, monkeypatch):
 
 
 def test_strided_inputs(target, layer):
-    x = torch.randn(192, 10, device=target.device).to(target.half).T[::2, ::2]
+    x = torch.randn(192, 10, device=target.device).to(torch.bfloat16).T[::2, ::2]
     index, weights = (tensor.to(target.device).T.contiguous().T for tensor in routing(5, 4, 2))
     assert_near(target(fused_moe, x, *layer, index, weights), moe(x, *layer, index, weights))
     assert_near(target(matmul, x, layer[0][2]), real(x) @ real(layer[0][2]).T)

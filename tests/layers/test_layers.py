@@ -38,7 +38,9 @@ def test_linear_and_embedding_match_their_float_forms(scheme):
     weight = quantize(linear.weight, scheme).dequantize(torch.float64)
     assert_near(QuantLinear.from_float(linear, scheme)(x), F.linear(x.double(), weight, linear.bias.double()))
     rows = quantize(table.weight, scheme).dequantize(torch.float64)
-    assert_near(QuantEmbedding.from_float(table, scheme)(IDS.view(2, 4)), rows[IDS.view(2, 4)])
+    embedding = QuantEmbedding.from_float(table, scheme)
+    assert_near(embedding(IDS.view(2, 4)), rows[IDS.view(2, 4)])
+    assert_near(embedding.project(x), x.double() @ rows.T)
 
 
 def test_fused_projections_keep_their_own_schemes():

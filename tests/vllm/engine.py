@@ -7,12 +7,13 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import torch
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
     [
         "vllm.entrypoints.llm",
         "vllm.v1.engine.core",
-        "vllm.v1.worker.cpu_worker",
+        "vllm.v1.worker.gpu_worker",
+        "transformers.modeling_utils",
         "vllm.model_executor.models.transformers",
         "qmoe_plugin.vllm.loader",
     ]
@@ -23,7 +24,12 @@ def _start(check, model, options, environment):
     os.environ.update({"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"})
     os.environ.update(environment)
     from vllm import LLM
+    from vllm.platforms import current_platform
+    from vllm.utils import system_utils
 
+    if current_platform.is_cpu():
+        # There is no CUDA state to spoil, and forked workers need not import vLLM again.
+        system_utils.cuda_is_in_bad_fork = lambda: False
     defaults = {
         "quantization": "qmoe",
         "dtype": "bfloat16",
@@ -43,7 +49,7 @@ def _start(check, model, options, environment):
 
 def with_engines(model, runs, **options):
     """Start an engine for each `(check, environment)` at once. Returns each `check(llm)`."""
-    with ProcessPoolExecutor(len(runs), _CONTEXT) as pool:
+    with ProcessPoolExecutor(len(runs), PROCESSES) as pool:
         futures = [pool.submit(_start, check, model, options, environment) for check, environment in runs]
         return [future.result() for future in futures]
 
@@ -53,11 +59,11 @@ def with_engine(model, check, **options):
     return with_engines(model, [(check, {})], **options)[0]
 
 
-def logits(ids, llm):
-    """The logits after each prefix of `ids`, [len(ids), vocabulary], from one batch of all the prefixes."""
+def logits(ids, llm, ends=None):
+    """The logits at positions `ends` of `ids` (by default, all), from one batch of those prefixes."""
     from vllm import SamplingParams
 
-    prompts = [{"prompt_token_ids": ids[: end + 1]} for end in range(len(ids))]
+    prompts = [{"prompt_token_ids": ids[: end + 1]} for end in ends or range(len(ids))]
     outputs = llm.generate(
         prompts, SamplingParams(max_tokens=1, logprobs=-1, detokenize=False), use_tqdm=False
     )
