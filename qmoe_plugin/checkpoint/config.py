@@ -9,7 +9,7 @@ from qmoe_kernels import QmoeError
 Config = dict[str, Any]
 
 SETTINGS_KEYS = ("quantization", "quantization_config", "compression_config")
-_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def read_json(path: Path) -> Config:
@@ -28,7 +28,7 @@ def read_json(path: Path) -> Config:
 def read_config(folder: Path) -> Config:
     """`config.json`, with a producer's side file filling in what its `quantization_config` lacks."""
     config = read_json(folder / "config.json")
-    for name, method in _SIDE_FILES.items():
+    for name, method in SIDE_FILES.items():
         if (folder / name).exists():
             side = read_json(folder / name)
             side = {"quant_method": method, **(quantization_settings(side) or side)}

@@ -69,7 +69,7 @@ def merge_headers(names: list[str], index: dict[str, str], header_of: Callable[[
 
 def read_headers(folder: Path) -> Header:
     """The tensors of the checkpoint in a local folder."""
-    index, roots = read_index(folder), _allowed_roots(folder.resolve())
+    index, roots = read_index(folder), allowed_roots(folder.resolve())
 
     def header_of(name: str) -> Header:
         path = folder / name
@@ -86,7 +86,7 @@ def read_headers(folder: Path) -> Header:
     return merge_headers(shard_names(str(folder), index, files), index, header_of)
 
 
-def _allowed_roots(folder: Path) -> list[Path]:
+def allowed_roots(folder: Path) -> list[Path]:
     """The folder and, for a snapshot in the hub's cache, the stores that its files link to."""
     repos = [
         p.parent for p in folder.parents if p.name == "snapshots" and p.parent.name.startswith("models--")

@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 from qmoe_kernels import QmoeError
-from qmoe_plugin.checkpoint.config import _SIDE_FILES
-from qmoe_plugin.checkpoint.folder import _allowed_roots
+from qmoe_plugin.checkpoint.config import SIDE_FILES
+from qmoe_plugin.checkpoint.folder import allowed_roots
 from qmoe_plugin.checkpoint.writers.files import whole_file
 
 RECIPE_FILE = "qmoe-recipe.yaml"
@@ -17,9 +17,9 @@ _NESTED_PATTERNS = ("additional_chat_templates/*.jinja",)
 def companion_files(folder: Path) -> list[Path]:
     """Relative to `folder`. Whatever describes the source's weights is left out."""
     found = {path for pattern in (*_PATTERNS, *_NESTED_PATTERNS) for path in folder.glob(pattern)}
-    kept, roots = [], _allowed_roots(folder.resolve())
+    kept, roots = [], allowed_roots(folder.resolve())
     for path in sorted(found):
-        describes_weights = path.name in ("config.json", *_SIDE_FILES) or path.name.endswith(".index.json")
+        describes_weights = path.name in ("config.json", *SIDE_FILES) or path.name.endswith(".index.json")
         if describes_weights or path.name.startswith(".") or path.is_dir():
             continue
         if not path.is_file() or not any(path.resolve().is_relative_to(root) for root in roots):
