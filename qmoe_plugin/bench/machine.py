@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qmoe_kernels import QmoeError, Scheme
-from qmoe_kernels.cpu import library, limits
+from qmoe_kernels.cpu import library, limits, pages
 
 Work = Callable[[], object]
 
@@ -63,7 +63,7 @@ class Cpu(Machine):
         self.name = f"{model[1] if model else platform.machine()} with {torch.get_num_threads()} threads"
         self.device = torch.device("cpu")
         self.memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self._pieces = cycle(limits.allocate(2 * self.rotation_bytes).chunk(8))
+        self._pieces = cycle(pages.allocate(2 * self.rotation_bytes).fill_(1).chunk(8))
 
     def time(self, calls: Sequence[Work]) -> list[float]:
         seconds = []

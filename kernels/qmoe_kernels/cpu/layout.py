@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from qmoe_kernels.cpu import library
+from qmoe_kernels.cpu import library, pages
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.packed import PackedWeight, WeightSpec
 from qmoe_kernels.schemes import AFFINE_BITS, BLOCK_ALIGNMENT, Element, ScaleCode, Scheme, Shift
@@ -99,12 +99,13 @@ def pack(weight: QuantizedTensor, spec: WeightSpec) -> list[Tensor]:
     if weight.device.type not in ("cpu", "meta"):
         raise QmoeError(f"the CPU kernels cannot run a weight on {weight.device}")
     fields = {name: tensor.contiguous() for name, tensor in weight.tensors().items()}
-    packed = fields["codes"]
-    if not spec.scheme.is_float:
-        packed = packed.new_empty(packed_shape(spec))
-        if packed.is_cpu and packed.numel():
-            shifts = fields.get("offset", fields.get("zero"))
-            _pack(*_addresses(spec, packed, fields["codes"], fields.get("scale"), shifts))
+    packed, shape = fields["codes"], packed_shape(spec)
+    if packed.is_meta or 0 in shape:
+        packed = packed.new_empty(shape)
+    elif not spec.scheme.is_float:
+        packed = pages.allocate(math.prod(shape)).view(shape)
+        shifts = fields.get("offset", fields.get("zero"))
+        _pack(*_addresses(spec, packed, fields["codes"], fields.get("scale"), shifts))
     return [packed, fields["row_scale"]] if spec.has_row_scale else [packed]
 
 

@@ -7,22 +7,15 @@ from qmoe_kernels.cpu import library
 from qmoe_kernels.cpu.layout import has_integer_products
 from qmoe_kernels.schemes import Scheme
 
-_fill = library.function("qmoe_fill_memory", "pi")
-_read = library.function("qmoe_read_memory", "pi")
+_read = library.function("qmoe_read_memory", "pip")
 _multiply = library.function("qmoe_multiply_registers", "ii")
 
 
-def allocate(nbytes: int) -> Tensor:
-    """Resident memory, on the same kind of pages as packed weights."""
-    memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-    _fill(memory.data_ptr(), nbytes)
-    return memory
-
-
-def read(memory: Tensor) -> None:
-    """Read a contiguous tensor once, on every thread."""
-    memory = memory.cpu().contiguous()
-    _read(memory.data_ptr(), memory.nbytes)
+def read(memory: Tensor) -> Tensor:
+    """Read a multiple of 256 bytes on every thread. The result is the exclusive or of its int32 words."""
+    memory, checksum = memory.cpu().contiguous(), torch.zeros((), dtype=torch.int32, device="cpu")
+    _read(memory.data_ptr(), memory.nbytes, checksum.data_ptr())
+    return checksum
 
 
 def multiply(scheme: Scheme, products: int) -> None:

@@ -127,6 +127,7 @@ class Layer {
       for (int m = 0; m < block.count; ++m) rows[m] = inner_row(block.first + m);
       for (int64_t column = 0; column < width; column += kPanel) {
         alignas(64) float results[kMaxTokens * kPanel];
+        if (column + kPanel >= width && &block != &routing_.blocks.back()) down_.prefetch((&block)[1].expert, first / kPanel);
         down_.multiply(block.expert, (first + column) / kPanel, rows, block.count, nullptr, results, kPanel);
         for (int m = 0; m < block.count; ++m) {
           const f32v share = splat(weight_on_input_ ? 1.f : routing_.shares[block.first + m]);

@@ -1,6 +1,5 @@
 // Moves a weight between the layouts of `QuantizedTensor` and format.h. One routine serves both directions.
 #include "format.h"
-#include "huge_pages.h"
 #include "simd.h"
 
 namespace qmoe {
@@ -93,7 +92,6 @@ QMOE_EXPORT int qmoe_pack(const Format* format, char* packed, char* codes, char*
     if (format->element == Element::E4M3) refuse_nan("codes", codes, format->matrices * format->rows * format->columns);
     const int64_t blocks = ceil_div(format->rows, format->block_n) * ceil_div(format->columns, format->block_k);
     if (format->scale == ScaleType::E4M3) refuse_nan("scales", scales, format->matrices * blocks);
-    advise_huge_pages(packed, format->matrices * 2 * format->stream_bytes());
     move_all<true>(*format, {codes, scales, shifts}, packed);
   });
 }

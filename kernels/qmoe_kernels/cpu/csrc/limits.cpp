@@ -2,7 +2,6 @@
 #include <omp.h>
 
 #include "decoders.h"
-#include "huge_pages.h"
 
 namespace qmoe {
 namespace {
@@ -24,16 +23,8 @@ void multiply_registers(int64_t rounds) {
 
 }  // namespace
 
-// Gives memory the pages that packed weights get, and touches it.
-QMOE_EXPORT int qmoe_fill_memory(char* data, int64_t bytes) {
-  advise_huge_pages(data, bytes);
-#pragma omp parallel for
-  for (int64_t at = 0; at < bytes; at += 4096) data[at] = 1;
-  return 0;
-}
-
-// Reads every cache line once. Each thread follows four streams, which is faster than one.
-QMOE_EXPORT int qmoe_read_memory(const char* data, int64_t bytes) {
+// The exclusive or of every word of a multiple of 256 bytes. Four streams for each thread are faster than one.
+QMOE_EXPORT int qmoe_read_memory(const char* data, int64_t bytes, int32_t* checksum) {
   const int64_t quarter = bytes / 4;
 #pragma omp parallel
   {
@@ -42,7 +33,9 @@ QMOE_EXPORT int qmoe_read_memory(const char* data, int64_t bytes) {
     for (int64_t at = 0; at <= quarter - 64; at += 64)
       QMOE_UNROLL for (int part = 0; part < 4 * 64; part += sizeof seen)
         seen ^= read<i32v>(data + part / 64 * quarter + at + part % 64);
-    [[maybe_unused]] volatile int32_t sink = reduce_max(seen);
+    const int32_t word = reduce(seen, [](auto a, auto b) { return a ^ b; });
+#pragma omp atomic
+    *checksum ^= word;
   }
   return 0;
 }

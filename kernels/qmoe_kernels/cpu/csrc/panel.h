@@ -9,6 +9,7 @@
 namespace qmoe {
 
 constexpr int kMaxTokens = 64;
+constexpr int kPrefetchBytes = 1024;  // how far ahead of itself a kernel asks for weights
 using PanelRow = float[kPanel];
 
 // out[m] = rows[m] times the panel whose first band is at `panel`, for `count` <= 2 * kMaxTokens planes.

@@ -12,7 +12,6 @@ namespace {
 constexpr int kDecodingTokens = kLanes == 4 ? 2 : 4;
 constexpr int kReusingTokens = kLanes == 4 ? 3 : kLanes == 8 ? 6 : 8;
 constexpr int kSavedBandBytes = 8 << 10;
-constexpr int kPrefetchBytes = 1024;
 
 // A span's headers as floats. A zero point becomes an offset.
 struct Terms {

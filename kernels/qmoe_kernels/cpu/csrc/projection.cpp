@@ -15,6 +15,15 @@ bool is_expert(int64_t id, int64_t experts) {
   return id >= 0 && id < experts;
 }
 
+void Projection::prefetch(int64_t expert, int64_t panel) const {
+  if (format.element == Element::FLOAT) return;
+  const char* band = weights_ + format.band_offset(expert, panel * kPanel);
+  for (int at = 0; at < kPrefetchBytes; at += 64) {
+    __builtin_prefetch(band + at);
+    __builtin_prefetch(band + format.stream_bytes() + at);
+  }
+}
+
 void Projection::multiply(int64_t expert, int64_t panel, const char* const* rows, int count, const float* factors,
                           float* out, int64_t stride) const {
   const int64_t first = expert * format.rows + panel * kPanel;

@@ -35,6 +35,9 @@ class Projection {
   void multiply(int64_t expert, int64_t panel, const char* const* rows, int count, const float* factors,
                 float* out, int64_t stride) const;
 
+  // Starts to load a panel that does not follow the last one in memory.
+  void prefetch(int64_t expert, int64_t panel) const;
+
   const Format& format;
   const InputLayout inputs;
 
