@@ -95,7 +95,8 @@ class Budget:
                 f"the checkpoint takes {math.ceil((least + around) / 1e4) / 100:,}MB, "
                 f"or {math.ceil(800 * least / count) / 100} bits for each weight"
             )
-        self.room = allowed - fixed
+        self._room = min(allowed - fixed, sum(max(group.sizes.values()) for group in self.groups))
+        self.nbytes = fixed + self._room
 
     def _groups(self, shift: Shift) -> list[Group]:
         pinned = self._recipe.matched(self.modules)
@@ -131,7 +132,7 @@ class Budget:
             }
             for group in self.groups
         ]
-        picked = allocate([group.sizes for group in self.groups], losses, self.room)
+        picked = allocate([group.sizes for group in self.groups], losses, self._room)
         schemes = self._recipe.matched(self.modules)
         schemes |= {
             name: scheme for group, scheme in zip(self.groups, picked, strict=True) for name in group.modules

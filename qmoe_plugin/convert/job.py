@@ -56,9 +56,10 @@ def convert(
     budget = ids = None
     if size is not None or bits is not None:
         budget = Budget(checkpoint, chosen, options, size, bits, other_files)
-        options = budget.options
+        options, nbytes = budget.options, budget.nbytes
     else:
         writer = plan(checkpoint, chosen, options)
+        nbytes = tensor_bytes(writer)
         _check_calibration(writer, calibration)
     if budget or calibration:
         with needing("transformers", "tokenizing"):
@@ -75,13 +76,13 @@ def convert(
         "version of qmoe": importlib.metadata.version("qmoe"),
     }
     with workspace(out, job) as work:
+        _check_space(work, nbytes * (2 if calibration else 1) + other_files)
         if budget and ids is not None:
             if not (work.output / RECIPE_FILE).exists():
                 found = _choose_recipe(checkpoint, budget, ids, bool(calibration), progress)
                 write_text(work.output / RECIPE_FILE, found.to_yaml())
             chosen = load_recipe(work.output / RECIPE_FILE)
             writer = plan(checkpoint, chosen, options)
-        _check_space(work, tensor_bytes(writer) * (2 if calibration else 1) + other_files)
         if calibration and ids is not None:
             writer = _calibrated(checkpoint, writer, ids, options, work, progress)
         with step(progress, f"Writing {writer.name}", tensor_bytes(writer)) as advance:
@@ -100,8 +101,8 @@ def _check_arguments(
         raise QmoeError("give --size or --bits, not both")
     if bits is not None and not 0 < bits <= 32:
         raise QmoeError(f"--bits must be above 0 and at most 32, found {bits}")
-    if options.activations and options.format == "mlx":
-        raise QmoeError("the mlx format cannot declare quantized activations")
+    if options.activations and (options.format == "mlx" or size is not None or bits is not None):
+        raise QmoeError("--activations is for FP8 and FP4 schemes, in the compressed-tensors or fp8 format")
     if calibration and not options.search:
         raise QmoeError("--calibrate searches each block's scale, so it cannot go with --no-search")
     if calibration and (not calibration.expanduser().exists() or calibration.expanduser().is_dir()):

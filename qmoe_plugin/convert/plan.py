@@ -27,7 +27,7 @@ from qmoe_plugin.checkpoint.writers import Contents, Writer
 from qmoe_plugin.checkpoint.writers.formats import first_that_holds, writers_for
 from qmoe_plugin.checkpoint.writers.fp8 import Fp8Writer
 from qmoe_plugin.checkpoint.writers.mlx import MlxWriter
-from qmoe_plugin.convert.planned import PlannedWeight, Rounding, SharedPeak, keeps_codes
+from qmoe_plugin.convert.planned import Fused, PlannedWeight, Rounding, keeps_codes
 from qmoe_plugin.convert.recipe import Recipe
 
 _FUSED = re.compile(r"\.(?:([qkv]_proj)|(gate_proj|up_proj|w1|w3)|(q_a_proj|kv_a_proj_with_mqa))$")
@@ -95,7 +95,7 @@ class Planner:
         fused = defaultdict(list)
         for _, weight in self._writer.linear_layers():
             fused[fused_with(weight.name)].append(weight)
-        self._peaks = {name: SharedPeak(weights) for name, weights in fused.items()}
+        self._fused = {name: Fused(weights) for name, weights in fused.items()}
 
     def contents(self, recipe: Recipe | None) -> Contents:
         modules = self.source.modules()
@@ -104,10 +104,11 @@ class Planner:
         def choose(module: str, source: StoredWeight) -> PlannedWeight:
             if module in stated:
                 return self.fit(source, stated[module])
-            if not source.scheme.is_float and (not recipe or self.holds(self._as_it_is(source))):
-                return self._as_it_is(source)
+            kept = self.fit(source, source.scheme)
+            if not recipe or (not kept.scheme.is_float and self.holds(kept)):
+                return kept
             # Only MLX's readers all take a quantized embedding and head.
-            return self.fit(source, general.get(module, FLOAT) if self._mlx else FLOAT)
+            return self.fit(source, general[module] if self._mlx else FLOAT)
 
         return map_weights(self.source, choose)
 
@@ -115,27 +116,23 @@ class Planner:
         return weight.scheme.is_float or self._writer.refusal(weight) is None
 
     def fit(self, source: StoredWeight, scheme: Scheme) -> PlannedWeight:
-        """In that scheme; or, if the format has it but not for this module, in smaller groups or in float."""
+        """In that scheme; or, if the format has it but not for this module, in smaller groups or float."""
+        if self._mlx and scheme.element is Element.UINT:
+            scheme = replace(scheme, shift=Shift.OFFSET)
         wanted = self.weight(source, scheme)
         if not scheme.is_float and self._writer.scheme_refusal(wanted):
             return wanted
         return next(filter(self.holds, (self.weight(source, other) for other in _fallbacks(scheme))))
 
-    def _as_it_is(self, source: StoredWeight) -> PlannedWeight:
-        scheme = source.scheme
-        if self._mlx and scheme.shift is Shift.ZERO_POINT:
-            scheme = replace(scheme, shift=Shift.OFFSET)
-        return self.fit(source, scheme)
-
     def weight(self, source: StoredWeight, scheme: Scheme) -> PlannedWeight:
         carried = keeps_codes(source.scheme, scheme) and not source.act_order
-        peak: SharedPeak | float = self._peaks[fused_with(source.name)]
+        fused, peak = self._fused[fused_with(source.name)], None
         if self._mlx and scheme == NVFP4:
             # MLX has a tensor-wide scale only as an option for experts. This peak makes it 1.
             carried &= self._dialect == MlxWriter.name or source.name not in self.source.weights
             peak = E2M1_MAX * E4M3_MAX
         return PlannedWeight(
-            source, scheme, self._input_scheme(source, scheme, carried), carried, self._rounding, peak
+            source, scheme, self._input_scheme(source, scheme, carried), carried, self._rounding, fused, peak
         )
 
     def _input_scheme(self, source: StoredWeight, scheme: Scheme, carried: bool) -> Scheme | None:

@@ -9,16 +9,21 @@ from torch import Tensor
 
 from qmoe_kernels import QuantizedTensor, Scheme, quantize
 from qmoe_kernels.codes import E4M3_MAX
-from qmoe_kernels.quantizers import InputMoments
+from qmoe_kernels.quantizers import InputMoments, guess_importance
 from qmoe_kernels.quantizers.rounding import has_tensor_scale, largest_element, round_up
+from qmoe_kernels.quantizers.search import is_searched
 from qmoe_kernels.schemes import FP8_TENSOR, NVFP4, Element, ScaleCode, Shift
 from qmoe_plugin.checkpoint import StoredWeight
-from qmoe_plugin.checkpoint.writers.contents import take_part
+from qmoe_plugin.checkpoint.fields import word_count
+from qmoe_plugin.checkpoint.matrix import take_part
+from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.checkpoint.writers.mlx import with_offset
 from qmoe_plugin.convert.build import naming
 
 STATIC_INPUT_SCHEMES = (FP8_TENSOR, NVFP4)
 """Activation schemes whose tensor-wide scale is stored, and so has to be calibrated."""
+
+_SHAPE_OR_TENSOR_SCALES = 16
 
 
 def values_of(weight: QuantizedTensor) -> Tensor:
@@ -27,14 +32,16 @@ def values_of(weight: QuantizedTensor) -> Tensor:
 
 
 def stored_bytes(scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:
-    """The size of a matrix on disk, where float scales have `dtype`. Tensor-wide scales are left out."""
+    """The size of a matrix on disk, where float scales have `dtype`. It may be a few bytes less."""
     rows, width = shape
     if scheme.is_float:
         return rows * width * dtype.itemsize
     down, across = scheme.grid(rows, width)
     scale = 1 if scheme.scale_code in (ScaleCode.E4M3, ScaleCode.E8M0) else dtype.itemsize
-    shift_bits = {Shift.OFFSET: 8 * dtype.itemsize, Shift.ZERO_POINT: scheme.bits}.get(scheme.shift, 0)
-    return rows * scheme.row_bytes(width) + down * across * (8 * scale + shift_bits) // 8
+    if scheme.shift is Shift.OFFSET:
+        return rows * scheme.row_bytes(width) + 2 * down * across * scale
+    zeros = 4 * word_count(rows, scheme.bits) * across if scheme.shift is Shift.ZERO_POINT else 0
+    return rows * scheme.row_bytes(width) + down * across * scale + zeros + _SHAPE_OR_TENSOR_SCALES
 
 
 def keeps_codes(source: Scheme, target: Scheme) -> bool:
@@ -44,14 +51,20 @@ def keeps_codes(source: Scheme, target: Scheme) -> bool:
 
 
 @dataclass(frozen=True)
-class SharedPeak:
-    """The largest magnitude in weights that engines fuse. Many assume that those share a tensor scale."""
+class Fused:
+    """Weights that share their inputs, and that engines join into one matrix: q, k and v, or gate and up."""
 
     weights: Sequence[StoredWeight]
 
     @cached_property
-    def value(self) -> float:
+    def peak(self) -> float:
+        """The largest magnitude. Many engines assume that fused weights share a tensor-wide scale."""
         return max(float(values_of(weight.read()).abs().max()) for weight in self.weights)
+
+    def importance(self, weight: StoredWeight, values: Tensor) -> Tensor:
+        """The guess for one of them, whose `values` are at hand. A large input may show in any of them."""
+        others = (values_of(other.read().to(values.device)) for other in self.weights if other is not weight)
+        return torch.stack([guess_importance(values), *map(guess_importance, others)]).amax(0)
 
 
 @dataclass(frozen=True)
@@ -73,7 +86,7 @@ class PlannedWeight:
 
     Attributes:
         carried: whether the source's codes stay as they are.
-        peak: what a tensor-wide scale is set for.
+        fixed_peak: what a tensor-wide scale is set for, if not the peak of `fused`.
     """
 
     source: StoredWeight
@@ -81,7 +94,8 @@ class PlannedWeight:
     input_scheme: Scheme | None
     carried: bool
     rounding: Rounding
-    peak: SharedPeak | float
+    fused: Fused
+    fixed_peak: float | None = None
     act_order: bool = False
 
     @property
@@ -94,9 +108,15 @@ class PlannedWeight:
 
     @property
     def nbytes(self) -> int:
-        if self.carried and self.scheme == self.source.scheme:
+        if not self.carried:
+            return stored_bytes(self.scheme, self.shape, self.rounding.scale_dtype(self.scheme))
+        if self.scheme.is_float:
             return self.source.nbytes
-        return stored_bytes(self.scheme, self.shape, self.rounding.scale_dtype(self.scheme))
+        # Carried scales keep their dtype, which only the source's size tells.
+        single = self.source.nbytes + _SHAPE_OR_TENSOR_SCALES >= stored_bytes(
+            self.source.scheme, self.shape, torch.float32
+        )
+        return stored_bytes(self.scheme, self.shape, torch.float32 if single else torch.float16)
 
     @property
     def is_rounded(self) -> bool:
@@ -135,8 +155,21 @@ class PlannedWeight:
         scheme, rounding = self.scheme, self.rounding
         if scheme.is_float:
             return QuantizedTensor.from_float(source.dequantize(rounding.dtype))
-        peak = None
-        if has_tensor_scale(scheme):
-            peak = self.peak.value if isinstance(self.peak, SharedPeak) else self.peak
-        values, dtype = values_of(source.to(rounding.device)), rounding.scale_dtype(scheme)
-        return quantize(values, scheme, search=rounding.search, inputs=inputs, scale_dtype=dtype, peak=peak)
+        peak = (self.fixed_peak or self.fused.peak) if has_tensor_scale(scheme) else None
+        values, importance = values_of(source.to(rounding.device)), None
+        if (
+            rounding.search
+            and inputs is None
+            and role_of(self.name) is Role.PROJECTION
+            and is_searched(scheme)
+        ):
+            importance = self.fused.importance(self.source, values)
+        return quantize(
+            values,
+            scheme,
+            search=rounding.search,
+            importance=importance,
+            inputs=inputs,
+            scale_dtype=rounding.scale_dtype(scheme),
+            peak=peak,
+        )

@@ -128,9 +128,9 @@ class _UniqueKeyLoader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping, seen = super().construct_mapping(node, deep), set()
         for key, _ in node.value:
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(None, None, f"the key {key.value!r} appears twice", key.start_mark)
-            seen.add(key.value)
+            if (name := key.value.strip()) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"the key {name!r} appears twice", key.start_mark)
+            seen.add(name)
         return mapping
 
 
@@ -149,7 +149,7 @@ def _read(path: Path) -> Recipe:
     try:
         with path.open("rb") as stream:
             parsed = _RecipeFile.model_validate(yaml.load(stream, _UniqueKeyLoader))
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         hint = "; put quotes around a pattern that starts with *" if "alias" in str(error) else ""
         raise QmoeError(
             f"the recipe {path} is not valid YAML: {' '.join(str(error).split())}{hint}"

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import cast
 
 from qmoe_kernels.schemes import Shift
+from qmoe_plugin.checkpoint.folder import read_headers
 from qmoe_plugin.checkpoint.writers import Writer
-from qmoe_plugin.convert.budget import tensor_bytes
 from qmoe_plugin.convert.planned import PlannedWeight
 from qmoe_plugin.convert.recipe import Recipe
 
@@ -45,7 +45,9 @@ def summarize(recipe: Recipe | None, writer: Writer, out: Path, resumed: bool) -
     return Converted(
         writer.name,
         sum(path.stat().st_size for path in out.rglob("*") if path.is_file()),
-        8 * tensor_bytes(writer) / writer.contents.parameter_count,
+        8
+        * sum(tensor.nbytes for tensor in read_headers(out).tensors.values())
+        / writer.contents.parameter_count,
         dict(counts.most_common()),
         ["resumed an unfinished conversion"] * resumed + notes,
     )

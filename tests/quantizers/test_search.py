@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qmoe_kernels import SCHEMES, QmoeError, quantize
-from qmoe_kernels.quantizers import InputMoments
+from qmoe_kernels.quantizers import InputMoments, guess_importance
 
 KINDS = ["int2-g32", "int4-g64", "int8-g128", "int3-g32-sym", "int4-g128-zp", "nvfp4", "mxfp4", "mxfp8"]
 KINDS += ["fp8-block", "fp8-channel", "fp8-tensor"]
@@ -117,3 +117,11 @@ def test_a_gpu_quantizes_as_well_as_the_cpu(name):
         return float((inputs @ (fed.dequantize().cpu() - weight).T).square().sum())
 
     assert error("cuda") == pytest.approx(error("cpu"), rel=0.05)
+
+
+def test_columns_of_unusual_size_are_guessed_to_matter():
+    weight = randn(512, 64)
+    weight[:, :3] *= torch.tensor([0.0, 0.25, 4.0])
+    guess = guess_importance(weight)
+    assert guess[:3].min() > 40 and guess[3:].max() < 1.1 and guess.isfinite().all()
+    assert guess_importance(torch.zeros(64, 8)).tolist() == guess_importance(randn(2, 8)).tolist() == [1] * 8

@@ -2,5 +2,6 @@
 
 from qmoe_kernels.quantizers.driver import quantize
 from qmoe_kernels.quantizers.feedback import InputMoments
+from qmoe_kernels.quantizers.search import guess_importance
 
-__all__ = ["InputMoments", "quantize"]
+__all__ = ["InputMoments", "guess_importance", "quantize"]

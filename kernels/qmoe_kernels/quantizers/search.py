@@ -14,13 +14,20 @@ from qmoe_kernels.schemes import Element, ScaleCode, Scheme, Shift
 _INSETS = (-0.2, 0.15, 0.5, 0.85)
 _E4M3_STEPS = (0, -2, -1, 1, 2, 3, 4, 5)  # four codes up, the block's peak lands on 4 instead of 6
 _LARGEST_E4M3_CODE = 126
+_ROWS_FOR_A_GUESS = 64
+_MOST_UNUSUAL = 32
+
+
+def is_searched(scheme: Scheme) -> bool:
+    """E4M3 is not: its error is nearly the same at any scale that does not clip."""
+    return scheme.element is not Element.E4M3 and scheme.block_n == 1
 
 
 def choose_levels(blocks: Tensor, scheme: Scheme, dtype: torch.dtype, importance: Tensor | None) -> Levels:
     """Levels for the rows of a matrix, cut into blocks: float32 [rows, blocks in a row, block size].
 
     With no `importance` [blocks in a row, block size], this is plain rounding. With it, no block's weighted
-    error is above that of the plain levels. Under a float scale, E4M3 gains nothing and is not searched.
+    error is above that of the plain levels.
     """
     loops, flat = loops_for(blocks), blocks.flatten(0, 1)
     low, high = loops.extremes(flat)
@@ -28,9 +35,8 @@ def choose_levels(blocks: Tensor, scheme: Scheme, dtype: torch.dtype, importance
         shape = (-1, scheme.block_n or len(blocks), blocks.shape[1])
         low = low.view(shape).amin(1, keepdim=True).expand(shape).reshape(-1, 1)
         high = high.view(shape).amax(1, keepdim=True).expand(shape).reshape(-1, 1)
-        importance = None
     plain = plain_levels(low, high, scheme, dtype)
-    if importance is None or (scheme.element is Element.E4M3 and scheme.scale_code is not ScaleCode.E8M0):
+    if importance is None or not is_searched(scheme):
         return plain
     if scheme.element is Element.UINT:
         _, candidates = loops.fit(flat, importance, _integer_starts(low, high, scheme), scheme)
@@ -44,6 +50,19 @@ def choose_levels(blocks: Tensor, scheme: Scheme, dtype: torch.dtype, importance
     errors = errors.nan_to_num_(torch.inf, torch.inf).masked_fill_(candidates.scale == 0, torch.inf)
     best = errors.argmin(-1, keepdim=True)
     return Levels(*(term.gather(-1, best) for term in candidates))
+
+
+def guess_importance(weight: Tensor) -> Tensor:
+    """With no data, an `importance` [K] for a trained matrix [N, K].
+
+    A few inputs of a transformer are far larger than the rest. Training leaves their columns unusually
+    small or unusually large, and an even search would sacrifice just those.
+    """
+    if len(weight) < _ROWS_FOR_A_GUESS:
+        return weight.new_ones(weight.shape[1], dtype=torch.float32)
+    power = sum(rows.float().square().sum(0) for rows in weight.split(_ROWS_FOR_A_GUESS))
+    ratio = (power / power.median()).nan_to_num(1.0).clamp(1 / _MOST_UNUSUAL, _MOST_UNUSUAL)
+    return (ratio + 1 / ratio).square() / 4
 
 
 def _integer_starts(low: Tensor, high: Tensor, scheme: Scheme) -> Levels:

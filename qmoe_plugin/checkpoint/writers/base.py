@@ -127,7 +127,7 @@ class Writer(ABC):
         return Piece(name, weight.nbytes, lambda: under(name, self._encode(weight)))
 
     def _tensor(self, name: str, tensor: StoredTensor) -> Piece:
-        return Piece(name, tensor_nbytes(tensor), lambda: {name: tensor.read()})
+        return Piece(name, tensor_nbytes(tensor), lambda: {name: read_sound(tensor)})
 
     def _projection(self, projection: StoredProjection) -> Iterator[Piece]:
         names = [self.expert_name(projection, number) for number in range(len(projection.weights))]
@@ -137,7 +137,14 @@ class Writer(ABC):
 
 
 def _split_bias(names: list[str], bias: StoredTensor) -> dict[str, Tensor]:
-    return {f"{name}.bias": row for name, row in zip(names, bias.read(), strict=True)}
+    return {f"{name}.bias": row for name, row in zip(names, read_sound(bias), strict=True)}
+
+
+def read_sound(tensor: StoredTensor) -> Tensor:
+    """Read a tensor, and refuse to pass NaN on."""
+    if (values := tensor.read()).isnan().any():
+        raise QmoeError(f"{tensor.name} holds NaN; the model is damaged")
+    return values
 
 
 def under(module: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

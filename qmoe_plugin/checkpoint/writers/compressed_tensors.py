@@ -105,7 +105,7 @@ class CompressedTensorsWriter(Writer):
 
 
 def _words(stream: Tensor) -> Tensor:
-    return F.pad(stream, (0, -stream.shape[-1] % 4)).contiguous().view(torch.int32)
+    return F.pad(stream, (0, -stream.shape[-1] % 4)).flatten().view(torch.int32).view(len(stream), -1)
 
 
 def _group(schemes: _Schemes, targets: list[str]) -> Config:

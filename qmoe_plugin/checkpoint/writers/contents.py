@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from qmoe_kernels import QuantizedTensor, Scheme
-from qmoe_kernels.shards import take_columns, take_rows
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint.config import Config, text_config
+from qmoe_plugin.checkpoint.matrix import take_part
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredProjection, StoredTensor, StoredWeight
 
 
@@ -76,12 +76,6 @@ class HeldWeight:
 
     def read(self, rows: range | None = None, columns: range | None = None) -> QuantizedTensor:
         return take_part(self.weight, rows, columns).to("cpu")
-
-
-def take_part(weight: QuantizedTensor, rows: range | None, columns: range | None) -> QuantizedTensor:
-    """What `StoredWeight.read` gives for these rows and columns."""
-    weight = weight if rows is None else take_rows(weight, rows)
-    return weight if columns is None else take_columns(weight, columns)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from qmoe_kernels.schemes import AFFINE_GROUPS, MXFP4, MXFP8, NVFP4, Element, Sh
 from qmoe_plugin.checkpoint.config import Config
 from qmoe_plugin.checkpoint.stored import StoredProjection, StoredTensor, StoredWeight
 from qmoe_plugin.checkpoint.writers import mlx_models
-from qmoe_plugin.checkpoint.writers.base import Piece, Writer, tensor_nbytes, tensor_scale, under
+from qmoe_plugin.checkpoint.writers.base import Piece, Writer, read_sound, tensor_nbytes, tensor_scale, under
 
 
 class MlxWriter(Writer):
@@ -45,7 +45,7 @@ class MlxWriter(Writer):
         if weight.scheme == NVFP4 and (scale := tensor_scale(weight)[0]) != 1:
             terms["global_scale"] = scale * (E2M1_MAX * E4M3_MAX)
         present = {suffix: term for suffix, term in terms.items() if term is not None}
-        return {"weight": weight.codes.contiguous().view(torch.uint32)} | present
+        return {"weight": weight.codes.flatten().view(torch.uint32).view(len(weight.codes), -1)} | present
 
     def settings(self) -> Config:
         schemes = {name: weight.scheme for name, weight in self.contents.weights.items()}
@@ -80,7 +80,7 @@ class MlxWriter(Writer):
 
     def _tensor(self, name: str, tensor: StoredTensor) -> Piece:
         def read() -> dict[str, Tensor]:
-            return {name: mlx_models.rearranged(name, tensor.read(), self.contents.config, self.dtype)}
+            return {name: mlx_models.rearranged(name, read_sound(tensor), self.contents.config, self.dtype)}
 
         return Piece(name, tensor_nbytes(tensor), read)
 
@@ -92,7 +92,7 @@ class MlxWriter(Writer):
             unscaled = torch.tensor(E2M1_MAX * E4M3_MAX)
             suffixes = {suffix for expert in experts for suffix in expert}
             stacks = {key: torch.stack([expert.pop(key, unscaled) for expert in experts]) for key in suffixes}
-            return under(name, stacks | ({"bias": bias.read()} if bias else {}))
+            return under(name, stacks | ({"bias": read_sound(bias)} if bias else {}))
 
         nbytes = sum(weight.nbytes for weight in projection.weights) + (tensor_nbytes(bias) if bias else 0)
         yield Piece(name, nbytes, read)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qmoe_plugin.checkpoint.config import Config, text_config
-from qmoe_plugin.checkpoint.dialects.mlx_models import MlxModel
+from qmoe_plugin.checkpoint.dialects.mlx_models import shifted_norms
 from qmoe_plugin.checkpoint.roles import Role, is_head, role_of
 
 _KEEP_THEIR_EXPERTS_NAME = ("gpt_oss", "llama4", "afmoe", "dots1")
@@ -39,12 +39,8 @@ def rearranged(name: str, tensor: Tensor, config: Config, dtype: torch.dtype) ->
     """The inverse of the reader's `restore_tensor`."""
     if name.endswith("conv1d.weight") and tensor.ndim == 3 and tensor.shape[1] == 1:
         return tensor.mT
-    norms = MlxModel({}, config)._norms
-    return (
-        (tensor.float() + 1).to(dtype)
-        if norms and re.search(norms, name) and "visual" not in name
-        else tensor
-    )
+    norms = shifted_norms(config)
+    return (tensor.float() + 1).to(dtype) if norms and re.search(norms, name) else tensor
 
 
 def with_older_keys(config: Config) -> Config:

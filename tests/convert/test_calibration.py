@@ -1,0 +1,133 @@
+"""Calibration, sensitivity and budgets."""
+
+import itertools
+import random
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from qmoe_kernels import SCHEMES, QmoeError
+from qmoe_plugin.checkpoint import open_checkpoint
+from qmoe_plugin.convert.budget import allocate, parse_size
+from qmoe_plugin.convert.job import convert
+from qmoe_plugin.convert.plan import Options, contents_of
+from qmoe_plugin.convert.quality import compare
+from qmoe_plugin.convert.sensitivity import measure_sensitivity, relative_errors
+from qmoe_plugin.convert.text import CALIBRATION_SAMPLE, EVALUATION_SAMPLE, read_windows
+from qmoe_plugin.transformers import from_pretrained
+from tests.convert.folders import Q_PROJ, files_in, logits_of, matrices_in, tensors_in
+from tests.tiny import relative_error
+
+
+def divergences(source, *folders):
+    return [model.kl_divergence for model in compare(source, folders, tokens=1024).models[1:]]
+
+
+def test_each_step_lowers_the_divergence_on_unseen_text(source, tmp_path):
+    convert(source, tmp_path / "plain", "int3-g64", Options(search=False))
+    bits = convert(source, tmp_path / "search", "int3-g64").bits_per_weight
+    convert(source, tmp_path / "calibrated", "int3-g64", calibration=CALIBRATION_SAMPLE, tokens=1024)
+    convert(source, tmp_path / "budget", bits=bits, calibration=CALIBRATION_SAMPLE, tokens=1024)
+    found = divergences(source, *(tmp_path / name for name in ("plain", "search", "calibrated", "budget")))
+    plain, search, calibrated, budget = found
+    assert search < plain and calibrated < 0.5 * search and budget < 0.8 * calibrated
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "llama4", "deepseek_v3", "nemotron_h", "gemma2"])
+def test_other_families_calibrate_to_a_budget(family, tiny, out):
+    done = convert(tiny(family), out, bits=8, calibration=CALIBRATION_SAMPLE, tokens=300)
+    assert 7.8 < done.bits_per_weight <= 8
+    assert relative_error(logits_of(out), logits_of(tiny(family))) < 0.05
+
+
+def test_experts_that_see_no_token_are_still_quantized_well(source, out):
+    convert(source, out, "int8-g64", calibration=CALIBRATION_SAMPLE, tokens=2)
+    originals = matrices_in(source)
+    assert all(
+        relative_error(w.dequantize(), originals[x].dequantize()) < 0.01 for x, w in matrices_in(out).items()
+    )
+
+
+@pytest.mark.parametrize(("scheme", "reach"), [("nvfp4", 2688), ("fp8-tensor", 448)])
+def test_static_activation_scales_are_set_for_the_largest_input(scheme, reach, source, out):
+    convert(source, out, scheme, Options(activations=True), calibration=CALIBRATION_SAMPLE, tokens=200)
+    ids = read_windows(CALIBRATION_SAMPLE, open_checkpoint(source), 200).ids
+    model = from_pretrained(source, dtype=torch.float32).model
+    peak = float(model.layers[0].input_layernorm(model.embed_tokens(ids)).detach().abs().max())
+    found = matrices_in(out)["model.layers.0.self_attn.k_proj"].input_scale
+    assert float(found) == pytest.approx(peak / reach, rel=0.01)
+
+
+@pytest.mark.parametrize("module", ["lm_head", "model.layers.1.mlp.experts.down_proj"])
+def test_sensitivity_predicts_the_measured_divergence(module, source, out, tmp_path):
+    checkpoint = open_checkpoint(source)
+    ids = read_windows(EVALUATION_SAMPLE, checkpoint, 1024).ids
+    sensitivity = measure_sensitivity(checkpoint, ids, False, torch.device("cpu"), lambda count: None)
+    [error] = relative_errors(
+        contents_of(checkpoint).modules()[module], [SCHEMES["int4-g64"]], torch.bfloat16
+    )
+    (tmp_path / "one.yaml").write_text(f"default: float\nmodules: {{{module}: int4-g64}}")
+    convert(source, out, tmp_path / "one.yaml")
+    assert divergences(source, out) == [pytest.approx(sensitivity[module] * error, rel=0.3)]
+
+
+@pytest.mark.parametrize("format", ["mlx", "compressed-tensors"])
+def test_a_size_is_met_and_the_saved_recipe_gives_the_same_checkpoint(format, source, out, tmp_path):
+    convert(source, out, options=Options(format), size=700_000, tokens=256)
+    written = files_in(out)
+    assert 640_000 < sum(map(len, written.values())) <= 700_000
+    convert(source, tmp_path / "again", out / "qmoe-recipe.yaml")
+    assert files_in(tmp_path / "again")["model.safetensors"] == written["model.safetensors"]
+
+
+def test_bits_count_every_tensor_and_a_recipe_pins_what_it_names(source, out, tmp_path):
+    (tmp_path / "pins.yaml").write_text("default: int4-g64-sym\nmodules: {'*.q_proj': nvfp4}")
+    convert(source, out, tmp_path / "pins.yaml", bits=5, tokens=256)
+    parameters = sum(x.numel() for x in tensors_in(source).values())
+    assert 4.9 < 8 * sum(x.nbytes for x in tensors_in(out).values()) / parameters <= 5
+    for name, weight in matrices_in(out).items():
+        assert not name.endswith("_proj") or weight.scheme.name.endswith(
+            "nvfp4" if "q_proj" in name else "-sym"
+        )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_allocation_is_close_to_the_best_of_all(seed):
+    generator, widths = random.Random(seed), (2, 3, 4, 6, 8)
+    groups = [(generator.randint(1, 4), generator.lognormvariate(0, 2)) for _ in range(6)]
+    sizes = [{bits: count * bits for bits in widths} for count, _ in groups]
+    losses = [{bits: cost / 4**bits for bits in widths} for _, cost in groups]
+
+    def total(tables, picked):
+        return sum(table[bits] for table, bits in zip(tables, picked, strict=True))
+
+    room = total(sizes, [4] * 6)
+    best = min(total(losses, x) for x in itertools.product(widths, repeat=6) if total(sizes, x) <= room)
+    picked = allocate(sizes, losses, room)
+    assert total(sizes, picked) <= room and total(losses, picked) <= 1.2 * best
+
+
+def test_sizes():
+    assert [parse_size(x) for x in ("700MB", "1.5 GiB", "2g", "64B")] == [7 * 10**8, 3 * 2**29, 2 * 10**9, 64]
+    for text in ("700", "1,5GB", "-1GB", "big", "700 MB MB"):
+        with pytest.raises(QmoeError, match="is not a size"):
+            parse_size(text)
+
+
+def test_the_built_in_samples_share_no_passage():
+    first, second = (
+        {tuple(words[n : n + 6]) for n in range(len(words))}
+        for words in (path.read_text("utf-8").split() for path in (CALIBRATION_SAMPLE, EVALUATION_SAMPLE))
+    )
+    assert not first & second
+
+
+def test_with_no_data_a_small_column_in_v_protects_that_input_in_q(source, out, tmp_path):
+    source, tensors = shutil.copytree(source, tmp_path / "source"), tensors_in(source)
+    tensors[f"{Q_PROJ.replace('q_', 'v_')}.weight"][:, 7] *= 0.2
+    save_file(tensors, source / "model.safetensors")
+    convert(source, out, "int4-g64")
+    errors = (matrices_in(out)[Q_PROJ].dequantize() - tensors[f"{Q_PROJ}.weight"]).square().mean(0)
+    assert errors[7] < 0.1 * errors.median()
