@@ -8,7 +8,7 @@ from qmoe_kernels import QmoeError
 
 Config = dict[str, Any]
 
-SETTINGS_KEYS = ("quantization", "quantization_config", "compression_config")
+_SETTINGS_KEYS = ("quantization", "quantization_config", "compression_config")
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
@@ -47,7 +47,7 @@ def text_config(config: Config) -> Config:
 def quantization_settings(config: Config) -> Config:
     """The quantization settings, or an empty dict for a float checkpoint."""
     for holder in (config, text_config(config)):
-        for key in SETTINGS_KEYS:
+        for key in _SETTINGS_KEYS:
             if settings := holder.get(key):
                 if not isinstance(settings, dict):
                     raise QmoeError(f"`{key}` in config.json must be an object, found {settings!r}")
@@ -60,5 +60,5 @@ def without_quantization(config: Config) -> Config:
     return {
         key: without_quantization(value) if key == "text_config" and isinstance(value, dict) else value
         for key, value in config.items()
-        if key not in SETTINGS_KEYS
+        if key not in _SETTINGS_KEYS
     }

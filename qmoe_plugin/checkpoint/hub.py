@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint.folder import SINGLE_FILE, merge_headers, read_index, shard_names
@@ -57,13 +58,18 @@ class HubRepository:
 
     def _download(self, revision: str | None, wanted: list[str], unwanted: list[str]) -> Path:
         with self._explained():
-            folder = huggingface_hub.snapshot_download(
-                self._repo_id,
-                revision=revision,
-                cache_dir=self._cache_dir,
-                allow_patterns=wanted,
-                ignore_patterns=unwanted,
-            )
+            try:
+                folder = huggingface_hub.snapshot_download(
+                    self._repo_id,
+                    revision=revision,
+                    cache_dir=self._cache_dir,
+                    allow_patterns=wanted,
+                    ignore_patterns=unwanted,
+                )
+            except LocalEntryNotFoundError as error:
+                # Offline, with only some files cached. One that turns out to be needed is named later.
+                if not (folder := getattr(error, "snapshot_path", "")):
+                    raise
         return Path(folder)
 
     @contextmanager

@@ -85,5 +85,10 @@ class QuantizedLayers:
     def other(self, stored: StoredWeight, dtype: torch.dtype) -> nn.Module | None:
         return self.embedding(stored, None, dtype)
 
-    def experts(self, stored: StoredExperts, activation: Activation, weight_on_input: bool) -> nn.Module:
-        return self._builder_for(stored.name).experts(stored, activation, weight_on_input)
+    def experts(
+        self, stored: StoredExperts, activation: Activation, weight_on_input: bool
+    ) -> nn.Module | None:
+        builder = self._builder_for(stored.name)
+        if all(builder.scheme_of(w, part.name).is_float for part in stored.projections for w in part.weights):
+            return None
+        return builder.experts(stored, activation, weight_on_input)

@@ -37,11 +37,7 @@ def quantize_model(model: Model, recipe: Recipe | Scheme | str | os.PathLike[str
     stored_names = {id(parameter): name for name, parameter in parameters.items()}
 
     placement, devices = Placement(), {}
-    experts = {
-        stored.down.stored_as: stored
-        for stored in checkpoint.experts.values()
-        if any(not schemes[projection.name].is_float for projection in stored.projections)
-    }
+    experts = {stored.down.stored_as: stored for stored in checkpoint.experts.values()}
     dtype = getattr(model, "dtype", None) or next(model.parameters()).dtype
     for name, module in model.named_modules(remove_duplicate=False):
         parameter = module._parameters.get("down_proj" if is_experts(module) else "weight")
@@ -51,22 +47,24 @@ def quantize_model(model: Model, recipe: Recipe | Scheme | str | os.PathLike[str
         if stored_name in checkpoint.weights:
             placement.weights[name] = checkpoint.weights[stored_name]
             devices[stored_name] = parameter.device
-        elif stored := experts.get(stored_name):
-            placement.experts[name] = stored
-            devices[stored.name] = parameter.device
+        elif is_experts(module):
+            if stored_name not in experts:
+                raise QmoeError(f"{name}: the layout of {type(module).__name__} is not supported")
+            placement.experts[name] = experts[stored_name]
+            devices[experts[stored_name].name] = parameter.device
     swap_layers(model, placement, QuantizedLayers(Builder(torch.device("cpu"), dtype, schemes), devices))
     return make_saveable(model) if isinstance(model, PreTrainedModel) else model
 
 
 def _check(model: nn.Module) -> None:
-    if not any("." in name for name, _ in model.named_parameters()) and not any(model.children()):
+    for name, module in model.named_modules():
+        if isinstance(module, WeightModule):
+            raise QmoeError(f"the model is already quantized: {name} is {module.scheme}")
+    if not any("." in name for name, _ in model.named_parameters()):
         raise QmoeError(
             f"{type(model).__name__} has no layers inside it to swap; for a single layer, use the "
             "`from_float` of QuantLinear, QuantEmbedding or QuantExperts"
         )
-    for name, module in model.named_modules():
-        if isinstance(module, WeightModule) and not module.scheme.is_float:
-            raise QmoeError(f"the model is already quantized: {name} is {module.scheme}")
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise QmoeError(f"{name} is on the meta device; use `from_pretrained` with a recipe instead")

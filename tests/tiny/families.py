@@ -79,6 +79,8 @@ FAMILIES = {
             qk_nope_head_dim=64,
             qk_rope_head_dim=32,
             v_head_dim=64,
+            topk_method="noaux_tc",
+            scoring_func="sigmoid",
         ),
     ),
     "glm4_moe": Family(

@@ -30,8 +30,8 @@ def check_loads(folder, device):
     checkpoint = open_checkpoint(folder)
     floats = sum(
         parameter.numel()
-        for parameter in model.parameters()
-        if parameter.ndim == 2 and parameter.requires_grad
+        for name, parameter in model.named_parameters()
+        if parameter.ndim == 2 and "bias" not in name
     )
     assert floats == sum(w.shape[0] * w.shape[1] for w in checkpoint.weights.values() if w.scheme.is_float)
 
@@ -126,7 +126,7 @@ def drop(part):
             {"vocab_size": 300},
             r"is \[256, 192\], but config\.json implies \[300, 192\]",
         ),
-        ("mixtral", "mlx", dict, {"intermediate_size": 64}, r"implies \[4, 192, 64\]"),
+        ("mixtral", "fp8-tensor", dict, {"intermediate_size": 64}, r"implies \[4, 192, 64\]"),
         ("mixtral", "mlx", dict, {"hidden_act": "tanh"}, "activation of MixtralExperts is not supported"),
         ("mixtral", "mlx", dict, {"model_type": "novel"}, "does not know the `model_type` 'novel'"),
         ("mixtral", "mlx", dict, {"rms_norm_eps": "small"}, "rejects config.json.*rms_norm_eps"),

@@ -82,6 +82,14 @@ def test_patterns_match_the_names_on_disk(tiny, recipe):
     assert [scheme.name for scheme in schemes] == ["nvfp4", "int6-g32", "int8-g32"]
 
 
+def test_a_float_checkpoint_loads_as_a_stock_model_that_can_then_be_quantized(tiny):
+    model = qmoe.from_pretrained(tiny("gpt_oss"), dtype=torch.float32)
+    torch.testing.assert_close(
+        dict(model.state_dict()), dict(stock(tiny("gpt_oss")).state_dict()), rtol=0, atol=0
+    )
+    assert isinstance(qmoe.quantize_model(model, "nvfp4").model.layers[0].mlp.experts, QuantExperts)
+
+
 def test_a_tied_head_stays_tied(tiny):
     model = qmoe.quantize_model(stock(tiny("granitemoe")), "int4-g64")
     assert model.lm_head.segments[0] is model.model.embed_tokens.table

@@ -19,7 +19,7 @@ Settings = TypeVar("Settings", bound=BaseModel)
 
 _QUANTIZATION_SUFFIX = re.compile(
     r"weight_(scale.*|global_scale|packed|shape|zero_point|g_idx)|input_(global_scale|scale|zero_point)"
-    r"|q(weight|zeros|scale_.*)|scale_inv|activation_scale|scales|biases|blocks|g_idx|global_scale"
+    r"|q(weight|zeros|scale_.*)|scale_inv|activation_scale|scales|biases|blocks|g_idx"
 )
 
 

@@ -1,0 +1,142 @@
+"""Filling a model from a checkpoint, one module at a time."""
+
+import re
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
+
+from qmoe_kernels import Activation
+from qmoe_plugin.checkpoint.config import read_json
+from qmoe_plugin.checkpoint.reader import Checkpoint
+from qmoe_plugin.checkpoint.skeleton.empty import empty_model
+from qmoe_plugin.checkpoint.skeleton.experts import activation_of, fill_in_float, weights_its_input
+from qmoe_plugin.checkpoint.skeleton.floats import read_matrix, read_values
+from qmoe_plugin.checkpoint.skeleton.grafts import DecodedWeight, ExternalLookup, RoutedLlama4, graft
+from qmoe_plugin.checkpoint.skeleton.placement import Placement, place
+from qmoe_plugin.checkpoint.stored import StoredExperts, StoredWeight
+
+
+class Layers(Protocol):
+    """Makes the modules that hold a model's matrices. None leaves them as ordinary float parameters.
+
+    Tied modules are given the same `stored`, and the embedding comes first. `dtype` is the parameter's.
+    """
+
+    def linear(self, stored: StoredWeight, bias: Tensor | None, dtype: torch.dtype) -> nn.Module | None: ...
+
+    def embedding(
+        self, stored: StoredWeight, padding_idx: int | None, dtype: torch.dtype
+    ) -> nn.Module | None:
+        """Some models ask the result for `weight.device` or `weight.dtype`."""
+
+    def other(self, stored: StoredWeight, dtype: torch.dtype) -> nn.Module | None:
+        """An embedding of the rows of a matrix, such as a router's, that its module uses directly."""
+
+    def experts(
+        self, stored: StoredExperts, activation: Activation, weight_on_input: bool
+    ) -> nn.Module | None:
+        """A module that is called with `(hidden_states, top_k_index, top_k_weights)`."""
+
+
+def build_model(
+    checkpoint: Checkpoint, layers: Layers, dtype: torch.dtype | None, device: torch.device
+) -> PreTrainedModel:
+    """The checkpoint's model, in evaluation mode. Nothing is read until every tensor has its place."""
+    model = empty_model(checkpoint, dtype)
+    placement = place(checkpoint, model)
+    placement.check()
+    _keep_in_float32(model)
+    _compute_buffers(model, device)
+    loaded: dict[int, Tensor] = {}
+
+    def load(name: str, stored: object, values: Tensor) -> None:
+        owner, _, attribute = name.rpartition(".")
+        empty = getattr(model.get_submodule(owner), attribute)
+        if id(stored) not in loaded:
+            values = values.to(device, empty.dtype)
+            is_parameter = isinstance(empty, nn.Parameter)
+            loaded[id(stored)] = nn.Parameter(values, empty.requires_grad) if is_parameter else values
+        setattr(model.get_submodule(owner), attribute, loaded[id(stored)])
+
+    for name, tensor in placement.tensors.items():
+        load(name, tensor, read_values(tensor))
+    swapped = swap_layers(model, placement, layers)
+    for name, weight in placement.weights.items():
+        if name not in swapped:
+            load(f"{name}.weight", weight, read_matrix(weight, model.get_parameter(f"{name}.weight").dtype))
+    for name, experts in placement.experts.items():
+        if name not in swapped:
+            fill_in_float(model.get_submodule(name), experts, device)
+    if checkpoint.folder and (path := checkpoint.folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_dict(read_json(path))
+    return model.eval()
+
+
+def _keep_in_float32(model: PreTrainedModel) -> None:
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(model.config.dtype)]
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
+            tensor.data = tensor.data.float()
+
+
+def _compute_buffers(model: PreTrainedModel, device: torch.device) -> None:
+    """Buffers that are never saved, such as rotary frequencies, as transformers initializes them."""
+    for module in model.modules():
+        unsaved = [
+            name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None
+        ]
+        for name in unsaved:
+            setattr(module, name, torch.empty_like(getattr(module, name), device=device))
+        module._is_hf_initialized = not unsaved
+    model.initialize_weights()
+
+
+def swap_layers(model: nn.Module, placement: Placement, layers: Layers) -> set[str]:
+    """Put `layers`' modules in the model, and return the names of those replaced.
+
+    The model changes only once all of them are made, so after an error it is as it was.
+    """
+    made: dict[str, nn.Module] = {}
+    for name in sorted(placement.weights, key=lambda x: not isinstance(model.get_submodule(x), nn.Embedding)):
+        if (layer := _make(model.get_submodule(name), placement.weights[name], layers)) is not None:
+            made[name] = layer
+    for name, stored in placement.experts.items():
+        old = model.get_submodule(name)
+        if (layer := layers.experts(stored, activation_of(old, name), weights_its_input(old))) is not None:
+            made[name] = layer
+    for name, layer in made.items():
+        old = model.get_submodule(name)
+        layer.train(old.training)
+        if name in placement.experts or type(old) in (nn.Linear, nn.Embedding):
+            model.set_submodule(name, layer)
+        else:
+            del old._parameters["weight"]
+            graft(old, ExternalLookup if isinstance(old, nn.Embedding) else DecodedWeight).lookup = layer
+        if weights_its_input(old):
+            graft(model.get_submodule(name.rpartition(".")[0]), RoutedLlama4)
+    _forget_ties(model, placement, made)
+    return set(made)
+
+
+def _make(old: nn.Module, stored: StoredWeight, layers: Layers) -> nn.Module | None:
+    dtype = old.get_parameter("weight").dtype
+    if type(old) is nn.Linear:
+        return layers.linear(stored, old.bias, dtype)
+    if isinstance(old, nn.Embedding):
+        return layers.embedding(stored, old.padding_idx, dtype) if old.max_norm is None else None
+    return layers.other(stored, dtype)
+
+
+def _forget_ties(model: nn.Module, placement: Placement, made: dict[str, nn.Module]) -> None:
+    """Keep `tie_weights` away from weights that are no longer parameters, or that differ on disk."""
+    for pair in getattr(model, "all_tied_weights_keys", {}).items():
+        target, source = (slot.removesuffix(".weight") for slot in pair)
+        if made.keys() & {target, source} or placement.weights.get(target) is not placement.weights.get(
+            source
+        ):
+            for module in model.modules():
+                if isinstance(module, PreTrainedModel):
+                    module._tied_weights_keys, module.all_tied_weights_keys = None, {}
+            return

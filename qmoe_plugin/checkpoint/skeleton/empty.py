@@ -1,0 +1,58 @@
+"""The transformers model that a checkpoint describes, on the meta device."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from qmoe_kernels import QmoeError
+from qmoe_kernels.tensor import FLOAT_DTYPES
+from qmoe_plugin.checkpoint.config import text_config
+from qmoe_plugin.checkpoint.reader import Checkpoint
+
+
+class UnknownFamily(QmoeError):
+    """transformers has no model for the checkpoint."""
+
+
+def default_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """The dtype that the config declares; if it declares none, bfloat16."""
+    config = text_config(checkpoint.config)
+    declared = config.get("dtype") or config.get("torch_dtype") or checkpoint.config.get("torch_dtype")
+    return next((dtype for dtype in FLOAT_DTYPES if str(dtype) == f"torch.{declared}"), torch.bfloat16)
+
+
+def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> PreTrainedModel:
+    """No code that comes with the checkpoint is run."""
+    config = _read_config(checkpoint)
+    dtype = dtype or default_dtype(checkpoint)
+    named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    # mlx-lm keeps a multimodal config, but only the language model's tensors.
+    if hasattr(config, "vision_config") and not any(re.search("vis(ion|ual)", x) for x in checkpoint.raw):
+        named, config = None, config.get_text_config()
+    with torch.device("meta"):
+        if isinstance(named, type) and issubclass(named, PreTrainedModel):
+            return named._from_config(config, dtype=dtype)
+        if type(config) not in AutoModelForCausalLM._model_mapping:
+            raise UnknownFamily(f"transformers has no language model for `model_type` {config.model_type!r}")
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+
+
+def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
+    family = checkpoint.config.get("model_type")
+    if not isinstance(family, str) or family not in transformers.CONFIG_MAPPING:
+        raise UnknownFamily(
+            f"transformers {transformers.__version__} does not know the `model_type` {family!r} in "
+            "config.json, and qmoe runs no code that comes with a checkpoint"
+        )
+    # Only from a file does transformers apply its corrections for older configs.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(checkpoint.float_config))
+        try:
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # Config classes raise several kinds, with no common base.
+            raise QmoeError(f"transformers rejects config.json: {' '.join(str(error).split())}") from error

@@ -1,0 +1,81 @@
+"""What a transformers experts module computes, found from the module itself."""
+
+import math
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+
+from qmoe_kernels import Activation, Nonlinearity, QmoeError
+from qmoe_plugin.checkpoint.skeleton.floats import read_matrix, read_values
+from qmoe_plugin.checkpoint.stored import StoredExperts
+
+
+def is_experts(module: nn.Module) -> bool:
+    down = module._parameters.get("down_proj")
+    return down is not None and down.ndim == 3
+
+
+def weights_its_input(experts: nn.Module) -> bool:
+    """Whether these are Llama 4's, which are outside transformers' common interface."""
+    return type(experts).__name__ == "Llama4TextExperts"
+
+
+def size_of(experts: nn.Module) -> tuple[int, int, int]:
+    """The number of experts, and their hidden and intermediate sizes."""
+    count, rows, columns = experts.get_parameter("down_proj").shape
+    return (count, columns, rows) if _is_transposed(experts) else (count, rows, columns)
+
+
+def _is_transposed(experts: nn.Module) -> bool:
+    return getattr(experts, "is_transposed", weights_its_input(experts))
+
+
+@torch.no_grad()
+def fill_in_float(experts: nn.Module, stored: StoredExperts, device: torch.device) -> None:
+    """Give a module on the meta device its parameters, in its own layout."""
+    experts.to_empty(device=device)
+    inward = "gate_up_proj" if stored.gate else "up_proj"
+    for name, parts in ((inward, stored.projections[:-1]), ("down_proj", [stored.down])):
+        parameter = experts.get_parameter(name)
+        matrices = parameter.mT if _is_transposed(experts) else parameter
+        for position, part in enumerate(parts):
+            height = part.weights[0].shape[0]
+            rows = slice(position * height, (position + 1) * height)
+            if not getattr(experts, "is_concatenated", True):
+                rows = slice(position, None, len(parts))
+            for matrix, weight in zip(matrices, part.weights, strict=True):
+                matrix[rows] = read_matrix(weight, matrix.dtype)
+            if part.bias:
+                experts.get_parameter(f"{name}_bias")[:, rows] = read_values(part.bias)
+
+
+def activation_of(experts: nn.Module, name: str) -> Activation:
+    """The activation that gives the module's own values on a grid of inputs."""
+    kind = type(experts).__name__
+    if getattr(experts, "has_post_expert_norm", False):
+        raise QmoeError(f"{name}: {kind} applies a norm after each expert, which is not supported")
+    if not hasattr(experts, "has_gate") and not weights_its_input(experts):
+        raise QmoeError(f"{name}: {kind} does not follow transformers' interface for experts")
+    gated = getattr(experts, "has_gate", True)
+    magnitudes = torch.logspace(-2, 3, 21, dtype=torch.float64, device="cpu")
+    gate, up = torch.cartesian_prod(*[torch.cat([-magnitudes, magnitudes])] * 2).T
+    expected = _apply(experts, gate, up) if gated else experts.act_fn(up)  # type: ignore[operator]
+    alphas = (1.0, *_numbers(experts, "alpha", "swiglu_alpha"))
+    limits = (math.inf, *_numbers(experts, "limit", "swiglu_limit"))
+    for function, alpha, limit, up_offset in product(Nonlinearity, alphas, limits, (0.0, 1.0)):
+        activation = Activation(function, gated, alpha, limit, up_offset)
+        if torch.allclose(activation(torch.cat([gate, up]) if gated else up), expected.double(), 1e-6, 1e-6):
+            return activation
+    raise QmoeError(f"{name}: the activation of {kind} is not supported")
+
+
+def _apply(experts: nn.Module, gate: Tensor, up: Tensor) -> Tensor:
+    if weights_its_input(experts):
+        return experts.act_fn(gate) * up  # type: ignore[operator]
+    joined = torch.stack([gate, up], dim=0 if experts.is_concatenated else 1).view(1, -1)
+    return experts._apply_gate(joined)[0]  # type: ignore[operator]
+
+
+def _numbers(module: nn.Module, *names: str) -> list[float]:
+    return [float(value) for name in names if isinstance(value := getattr(module, name, None), int | float)]
