@@ -14,6 +14,7 @@ import pydantic
 from qmoe_kernels import QmoeError, Scheme
 from qmoe_kernels.schemes import AFFINE_BITS, AFFINE_GROUPS, FLOAT, Element, Shift, affine
 from qmoe_plugin.checkpoint import Checkpoint
+from qmoe_plugin.checkpoint.config import text_config
 from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.checkpoint.writers import Writer
 from qmoe_plugin.checkpoint.writers.base import natural_order
@@ -99,26 +100,28 @@ class Budget:
         self.nbytes = fixed + self._room
 
     def _groups(self, shift: Shift) -> list[Group]:
-        pinned = self._recipe.matched(self.modules)
-        ladder = [affine(bits, size, shift) for bits in AFFINE_BITS for size in AFFINE_GROUPS]
-        members = defaultdict(list)
-        for name in self.modules:
-            is_open = role_of(name) is Role.PROJECTION or (
-                role_of(name) is Role.EMBEDDING and shift is Shift.OFFSET and not self._recipe.embeddings
-            )
-            if is_open and name not in pinned:
+        pinned, members = self._recipe.matched(self.modules), defaultdict(list)
+        tied = text_config(self._planner.source.config).get("tie_word_embeddings")
+        for name in (name for name in self.modules if name not in pinned):
+            if role_of(name) is Role.PROJECTION:
                 # Gate and up run as one matrix, which is fastest in one scheme.
                 members[re.sub(r"\.(gate|up)_proj$", "", name)].append(name)
-        groups = []
-        for names in members.values():
-            firsts = [(self.modules[name][0], len(self.modules[name])) for name in names]
-            sizes = {}
-            for scheme in (*ladder, FLOAT):
-                planned = [(self._planner.weight(weight, scheme), count) for weight, count in firsts]
-                if all(self._planner.holds(weight) for weight, _ in planned):
-                    sizes[scheme] = sum(weight.nbytes * count for weight, count in planned)
-            groups.append(Group(names, sizes))
-        return groups
+            elif role_of(name) is Role.EMBEDDING and shift is Shift.OFFSET and not self._recipe.embeddings:
+                members["" if tied else name].append(name)
+        ladder = [affine(bits, size, shift) for bits in AFFINE_BITS for size in AFFINE_GROUPS]
+        return [
+            Group(names, self._sizes(names, ladder) or self._sizes(names, [FLOAT]))
+            for names in members.values()
+        ]
+
+    def _sizes(self, names: list[str], schemes: list[Scheme]) -> dict[Scheme, int]:
+        """In each of the schemes that the format can hold these modules in."""
+        sizes = {}
+        for scheme in schemes:
+            firsts = {name: self._planner.weight(self.modules[name][0], scheme) for name in names}
+            if all(map(self._planner.holds, firsts.values())):
+                sizes[scheme] = sum(first.nbytes * len(self.modules[name]) for name, first in firsts.items())
+        return sizes
 
     def choose(
         self, sensitivity: Mapping[str, float], errors: Mapping[str, Mapping[Scheme, float]]

@@ -101,8 +101,8 @@ def _check_arguments(
         raise QmoeError("give --size or --bits, not both")
     if bits is not None and not 0 < bits <= 32:
         raise QmoeError(f"--bits must be above 0 and at most 32, found {bits}")
-    if options.activations and (options.format == "mlx" or size is not None or bits is not None):
-        raise QmoeError("--activations is for FP8 and FP4 schemes, in the compressed-tensors or fp8 format")
+    if options.activations and (size is not None or bits is not None):
+        raise QmoeError("a budget chooses among integer schemes, which take no --activations")
     if calibration and not options.search:
         raise QmoeError("--calibrate searches each block's scale, so it cannot go with --no-search")
     if calibration and (not calibration.expanduser().exists() or calibration.expanduser().is_dir()):

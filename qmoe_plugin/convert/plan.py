@@ -58,9 +58,9 @@ def planned_weights(writer: Writer) -> list[PlannedWeight]:
     return [cast(PlannedWeight, weight) for _, weight in writer.linear_layers()]
 
 
-def fused_with(name: str) -> str:
+def _fusion_key(weight: StoredWeight) -> tuple[str, int]:
     """The same for modules that engines join into one matrix."""
-    return _FUSED.sub(lambda match: f".{match.lastindex}", name)
+    return _FUSED.sub(lambda match: f".{match.lastindex}", weight.name), weight.shape[1]
 
 
 def plan(checkpoint: Checkpoint, recipe: Recipe | None, options: Options) -> Writer:
@@ -81,6 +81,8 @@ def plan(checkpoint: Checkpoint, recipe: Recipe | None, options: Options) -> Wri
             if recipe
             else "the source is not quantized, so give --recipe, --size or --bits"
         )
+    if options.activations and not any(weight.input_scheme for weight in writer.quantized):
+        raise QmoeError("--activations is for FP8 and FP4 schemes, in the compressed-tensors or fp8 format")
     return writer
 
 
@@ -94,7 +96,7 @@ class Planner:
         self._rounding = Rounding(torch.device(options.device), dtype, fp8_scale_dtype, options.search)
         fused = defaultdict(list)
         for _, weight in self._writer.linear_layers():
-            fused[fused_with(weight.name)].append(weight)
+            fused[_fusion_key(weight)].append(weight)
         self._fused = {name: Fused(weights) for name, weights in fused.items()}
 
     def contents(self, recipe: Recipe | None) -> Contents:
@@ -126,7 +128,7 @@ class Planner:
 
     def weight(self, source: StoredWeight, scheme: Scheme) -> PlannedWeight:
         carried = keeps_codes(source.scheme, scheme) and not source.act_order
-        fused, peak = self._fused[fused_with(source.name)], None
+        fused, peak = self._fused[_fusion_key(source)], None
         if self._mlx and scheme == NVFP4:
             # MLX has a tensor-wide scale only as an option for experts. This peak makes it 1.
             carried &= self._dialect == MlxWriter.name or source.name not in self.source.weights

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor
 
-from qmoe_kernels import Scheme, quantize
+from qmoe_kernels import QmoeError, Scheme, quantize
 from qmoe_plugin.checkpoint import Checkpoint, StoredWeight
 from qmoe_plugin.convert.build import naming
 from qmoe_plugin.convert.calibrate import MomentEstimator
@@ -135,6 +135,8 @@ def measure_sensitivity(
     model = _Fisher(checkpoint, calibrated, device, advance)
     with torch.enable_grad():
         logits = model.logits(ids).flatten(0, 1)
+    if not logits.sum().isfinite():
+        raise QmoeError("the model's logits are not finite on this text")
     generator = torch.Generator(device).manual_seed(0)
     gradient = logits.detach().softmax(-1)
     for probabilities in gradient.split(256):

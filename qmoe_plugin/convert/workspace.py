@@ -5,13 +5,13 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint.config import read_json
-from qmoe_plugin.checkpoint.writers.files import write_text
+from qmoe_plugin.checkpoint.writers.files import UNFINISHED, write_text
 
 _JOB = "qmoe-job.json"
 
@@ -40,9 +40,7 @@ def workspace(out: Path, job: Mapping[str, object]) -> Iterator[Workspace]:
     output, scratch = root / "output", root / "scratch"
     root.mkdir(parents=True, exist_ok=True)
     with _locked(root):
-        if not (root / _JOB).exists() and any(
-            not path.name.startswith(".unfinished") for path in root.iterdir()
-        ):
+        if not (root / _JOB).exists() and any(path.name != UNFINISHED for path in root.iterdir()):
             raise QmoeError(
                 f"{root} is in the way, and is not qmoe's; remove it or choose another name for OUT"
             )
@@ -64,7 +62,11 @@ def workspace(out: Path, job: Mapping[str, object]) -> Iterator[Workspace]:
             output.rename(out)
         finally:
             if not output.exists() or not _has_work(output, scratch):
-                shutil.rmtree(root, ignore_errors=True)
+                for folder in (output, scratch, root / UNFINISHED):
+                    shutil.rmtree(folder, ignore_errors=True)
+                with suppress(OSError):
+                    (root / _JOB).unlink(missing_ok=True)
+                    root.rmdir()
 
 
 def _has_work(*folders: Path) -> bool:

@@ -176,6 +176,7 @@ def test_nan_is_named(name, source, out, tmp_path):
         ({"bits": 4, "size": 10**9}, "not both"),
         ({"bits": 4, "recipe": "nvfp4"}, "among integer schemes"),
         ({"recipe": "nvfp4", "options": Options(activations=True)}, "need --calibrate"),
+        ({"recipe": "int4-g64", "options": Options(activations=True)}, "is for FP8 and FP4 schemes"),
         ({"recipe": "nvfp4", "options": Options(device="cuda:99")}, "'cuda:99' cannot be used"),
         ({"recipe": "nvfp4", "calibration": CALIBRATION_SAMPLE.with_name("absent")}, "no text file"),
     ],

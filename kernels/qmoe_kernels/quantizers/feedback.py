@@ -58,7 +58,7 @@ def _factor(moments: Tensor, block_k: int) -> _Factors:
     pivots = coupling.diagonal().clone()
     coupling = coupling.div_(pivots[:, None]).unflatten(0, (-1, block_k))
     within = coupling.unflatten(2, (-1, block_k)).diagonal(dim1=0, dim2=2).permute(2, 0, 1).contiguous()
-    identity = torch.eye(block_k, device=moments.device).expand_as(within)
+    identity = torch.eye(block_k).to(moments).expand_as(within)
     across = torch.linalg.solve_triangular(within, identity, upper=False, unitriangular=True) @ coupling
     return _Factors(order, within, across, pivots.square().view(-1, block_k))
 

@@ -69,7 +69,7 @@ def _integer_starts(low: Tensor, high: Tensor, scheme: Scheme) -> Levels:
     top = 2**scheme.bits - 1
     if scheme.shift is Shift.SYMMETRIC:
         # The codes reach one step further down than up.
-        reach = torch.linspace(-0.5, 2.0, len(_INSETS) ** 2, device=low.device)
+        reach = torch.linspace(-0.5, 2.0, len(_INSETS) ** 2).to(low)
         half = 2 ** (scheme.bits - 1)
         scale = torch.maximum(-low / (half + reach), high / (half - 1 + reach))
         return Levels.of(scale, zero=torch.full_like(scale, half))

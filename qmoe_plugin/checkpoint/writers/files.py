@@ -24,13 +24,13 @@ SHARD_BYTES = 1_000_000_000
 
 _CONFIG = "config.json"
 _SHARD = re.compile(r"(model|extra)(-\d{5}-of-\d{5})?\.safetensors")
-_UNFINISHED = ".unfinished"
+UNFINISHED = ".unfinished"
 
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """Gives a path to write to, which becomes `path` once it is on disk. One at a time in a folder."""
-    scratch = path.parent / _UNFINISHED
+    scratch = path.parent / UNFINISHED
     scratch.mkdir(exist_ok=True)
     try:
         draft = scratch / path.name
