@@ -83,9 +83,10 @@ def get_backend(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"qmoe_kernels.{name}"))
 
 
-def get_gpu_backend() -> ModuleType:
-    """The Triton back end. It has kernels of its own for what the others compose from their basic ops."""
-    return importlib.import_module("qmoe_kernels.triton")
+@functools.cache
+def get_library(name: str) -> ModuleType:
+    """The wider set of ops, as `composed` defines them. Only Triton has kernels of its own for them."""
+    return importlib.import_module("qmoe_kernels.triton" if name == "triton" else "qmoe_kernels.composed")
 
 
 def default_backend(device: torch.device) -> str:

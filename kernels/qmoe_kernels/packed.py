@@ -1,15 +1,20 @@
 """A weight in the layout of one back end's kernels."""
 
 import functools
-import json
-from dataclasses import astuple, dataclass, replace
+import math
+import operator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from qmoe_kernels.backend import default_backend, get_backend
 from qmoe_kernels.schemes import Element, ScaleCode, Scheme, Shift
 from qmoe_kernels.tensor import QuantizedTensor
+
+UNPACKED = "unpacked"
+"""In place of a back end: the operands are a `QuantizedTensor`'s own tensors."""
 
 
 @dataclass(frozen=True)
@@ -43,24 +48,36 @@ class WeightSpec:
         )
 
     def encode(self) -> str:
-        """The spec as text, which is how it crosses a torch op's boundary."""
-        return json.dumps(astuple(self), default=lambda dtype: str(dtype).removeprefix("torch."))
+        """The spec as text, which is how it crosses a torch op's boundary. `torch.compile` can trace this."""
+        schemes = [
+            f"{part.element.value},{part.bits},{part.scale_code.value},{part.block_n},{part.block_k},{part.shift.value}"
+            if part is not None
+            else ""
+            for part in (self.scheme, self.input_scheme)
+        ]
+        shape = ",".join([str(operator.index(size)) for size in self.shape])
+        flags = [str(int(flag)) for flag in (self.has_row_scale, self.has_input_scale, self.quantize_input)]
+        return ";".join([self.backend, *schemes, shape, str(self.scale_dtype), *flags])
 
     @staticmethod
     @functools.cache
     def decode(text: str) -> "WeightSpec":
-        def scheme(element: str, bits: int, code: str, block_n: int, block_k: int, shift: str) -> Scheme:
-            return Scheme(Element(element), bits, ScaleCode(code), block_n, block_k, Shift(shift))
+        def scheme(element: str, bits: str, code: str, block_n: str, block_k: str, shift: str) -> Scheme:
+            return Scheme(
+                Element(element), int(bits), ScaleCode(code), int(block_n), int(block_k), Shift(shift)
+            )
 
-        backend, weights, shape, dtype, has_row_scale, inputs, *flags = json.loads(text)
+        backend, weights, inputs, shape, dtype, *flags = text.split(";")
+        has_row_scale, has_input_scale, quantize_input = (flag == "1" for flag in flags)
         return WeightSpec(
             backend,
-            scheme(*weights),
-            tuple(shape),
-            getattr(torch, dtype),
+            scheme(*weights.split(",")),
+            tuple(map(int, shape.split(","))),
+            getattr(torch, dtype.removeprefix("torch.")),
             has_row_scale,
-            scheme(*inputs) if inputs else None,
-            *flags,
+            scheme(*inputs.split(",")) if inputs else None,
+            has_input_scale,
+            quantize_input,
         )
 
 
@@ -82,7 +99,8 @@ class PackedWeight:
     def from_operands(cls, operands: list[Tensor], key: str) -> "PackedWeight":
         """The weight as a kernel sees it, inside an op."""
         spec = WeightSpec.decode(key)
-        return cls(spec, key, operands, spec.shape)
+        weight = cls(spec, key, operands, spec.shape)
+        return _pack_once(weight) if spec.backend == UNPACKED else weight
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -111,6 +129,14 @@ class PackedWeight:
         columns = None if self.columns is None else self.columns[index]
         operands = [tensor[index] for tensor in self.operands]
         return PackedWeight(spec, spec.encode(), operands, self.shape[1:], columns)
+
+    def flatten(self) -> "PackedWeight":
+        """The same weight as [matrices, N, K], without a copy."""
+        lead, count = len(self.shape) - 2, math.prod(self.shape[:-2])
+        spec = replace(self.spec, shape=(count, *self.spec.shape[-2:]))
+        columns = None if self.columns is None else self.columns.reshape(count, spec.shape[2])
+        operands = [tensor.view(count, *tensor.shape[lead:]) for tensor in self.operands]
+        return PackedWeight(spec, spec.encode(), operands, (count, *self.shape[-2:]), columns)
 
     def unpack(self) -> QuantizedTensor:
         """The `QuantizedTensor` that was packed."""
@@ -152,17 +178,54 @@ def pack(
 
 
 def as_packed(weight: Weight) -> PackedWeight:
-    """A `QuantizedTensor` is packed on first use, and keeps that copy until its tensors change."""
-    return weight if isinstance(weight, PackedWeight) else _pack_once(weight)
+    """A `QuantizedTensor` is packed on first use, and keeps that copy until its tensors change.
 
-
-@torch.compiler.disable(reason="call qmoe_kernels.pack on the weight outside the compiled function")
-def _pack_once(weight: QuantizedTensor | Tensor) -> PackedWeight:
+    Packing cannot be traced, so under `torch.compile` it is left to the op, at run time.
+    """
+    if isinstance(weight, PackedWeight):
+        return weight
     if isinstance(weight, Tensor):
-        return pack(weight)
-    versions = [0 if tensor.is_inference() else tensor._version for tensor in weight.tensors().values()]
-    state = default_backend(weight.device), versions
-    cache = vars(weight)
-    if cache.get("_packed_state") != state:
-        cache.update(_packed=pack(weight), _packed_state=state)
-    return cache["_packed"]
+        weight = QuantizedTensor.from_float(weight)
+    spec = WeightSpec.of(weight, UNPACKED)
+    operands = [tensor for name, tensor in weight.tensors().items() if name != "columns"]
+    loose = PackedWeight(spec, spec.encode(), operands, tuple(weight.shape), weight.columns)
+    return (
+        loose
+        if torch.compiler.is_compiling()
+        else replace(_pack_once(loose), shape=loose.shape, columns=loose.columns)
+    )
+
+
+def from_fields(spec: WeightSpec, tensors: list[Tensor]) -> QuantizedTensor:
+    """A weight from its own tensors, in field order."""
+    present = {
+        "codes": True,
+        "scale": spec.scheme.scale_code is not ScaleCode.NONE,
+        "zero": spec.scheme.shift is Shift.ZERO_POINT,
+        "offset": spec.scheme.shift is Shift.OFFSET,
+        "row_scale": spec.has_row_scale,
+    }
+    fields = dict(zip(filter(present.get, present), tensors, strict=True))
+    return QuantizedTensor(spec.scheme, spec.shape, **fields)  # type: ignore[arg-type]
+
+
+_packed_copies = WeakIdKeyDictionary()
+
+
+def _pack_once(loose: PackedWeight) -> PackedWeight:
+    """The copy is kept for as long as the codes live."""
+    codes, spec = loose.operands[0], loose.spec
+    places = [
+        (part.data_ptr(), part.stride(), 0 if part.is_inference() else part._version)
+        for part in loose.operands
+    ]
+    state = default_backend(loose.device), loose.key, places
+    if (known := _packed_copies.get(codes)) is not None and known[0] == state:
+        return known[1]
+    # Aliases keep the addresses from being reused, without keeping the codes alive.
+    aliases = replace(loose, operands=[part.detach() for part in loose.operands])
+    weight = from_fields(spec, aliases.tensors)
+    packed = pack(replace(weight, input_scheme=spec.input_scheme, input_scale=aliases.input_scale))
+    if not spec.scheme.is_float:
+        _packed_copies[codes] = state, packed, aliases
+    return packed

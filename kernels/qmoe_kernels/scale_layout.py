@@ -56,14 +56,14 @@ def set_scale_factor(
         raise QmoeError(
             f"expected one to four scales and a positive vector size, found {len(values)} and {vector_size}"
         )
-    if tiled.dtype == torch.uint8 and values.is_floating_point() and values.dtype not in SCALE_DTYPES:
-        raise QmoeError(f"uint8 scales take codes, found {values.dtype}; view them as E4M3 or E8M0 first")
+    is_code = tiled.dtype == torch.uint8 and values.dtype in SCALE_DTYPES
+    if tiled.dtype == torch.uint8 and not is_code and (values.is_floating_point() or (values >> 8).any()):
+        raise QmoeError("uint8 scales take codes from 0 to 255; to write values, view them as E4M3 or E8M0")
     first, rows, columns = col // vector_size, tiled.shape[0] * 128, tiled.shape[1] * 4
     if not (0 <= row < rows and 0 <= first <= columns - len(values)):
         raise QmoeError(
             f"{len(values)} scales at row {row}, element {col} lie outside {rows} rows of {columns} scales"
         )
-    is_code = tiled.dtype == torch.uint8 and values.dtype in SCALE_DTYPES
     column = torch.arange(first, first + len(values), device=tiled.device)
     _bits(tiled)[row // 128, column // 4, row % 32, row % 128 // 32, column % 4] = _bits(
         values if is_code else values.to(tiled.dtype)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qmoe_kernels.activation import SWIGLU, Activation
-from qmoe_kernels.backend import get_gpu_backend
+from qmoe_kernels.backend import get_library
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.embedding import embedding
 from qmoe_kernels.ops.fused_moe import fused_moe, is_fusable
@@ -80,7 +80,7 @@ def _compare(
             raise QmoeError(
                 f"{op} ({weight.kernel}) disagrees with the reference for {tokens} tokens on "
                 f"{' and '.join(f'{part.spec.scheme} {list(part.shape)}' for part in weights)}; "
-                "please report this with the output of `qmoe doctor`. QMOE_BACKEND=reference is slow but right"
+                "please report it with the output of `qmoe doctor`. QMOE_BACKEND=reference avoids the kernel"
             )
 
 
@@ -92,7 +92,7 @@ def check_matmul(weight: PackedWeight, dtype: torch.dtype, bias: Tensor | None =
         return
     counts = [1, _PROBES]
     if weight.spec.backend == "triton":
-        counts = get_gpu_backend().matmul_token_counts(weight, dtype)
+        counts = get_library("triton").matmul_token_counts(weight, dtype)
     else:
         weight, bias = _stand_in(weight, (32, 256)), None
     x = _random((_PROBES, weight.shape[1]), dtype, weight.device)
@@ -135,7 +135,7 @@ def check_moe(
         return
     counts = [1, _PROBES]
     if down.spec.backend == "triton":
-        counts = get_gpu_backend().moe_token_counts(gate_up, down, top_k, dtype, fused)
+        counts = get_library("triton").moe_token_counts(gate_up, down, top_k, dtype, fused)
     else:
         rows = 64 * (1 + activation.gated) // len(gate_up)
         gate_up, down = [_stand_in(part, (2, rows, 128)) for part in gate_up], _stand_in(down, (2, 128, 64))

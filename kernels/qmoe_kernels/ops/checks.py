@@ -31,3 +31,16 @@ def check_tensor(
         raise QmoeError(f"expected {name} of dtype {' or '.join(map(str, dtypes))}, found {tensor.dtype}")
     if tensor.device != device:
         raise QmoeError(f"{name} is on {tensor.device} but the weight is on {device}")
+
+
+def check_transposable(weight: PackedWeight) -> tuple[int, int]:
+    """For `x @ weight`: the width of the result, and that of x."""
+    if weight.columns is not None or weight.spec.quantize_input:
+        cause = "reorders its inputs" if weight.columns is not None else "quantizes its inputs"
+        raise QmoeError(f"transpose=False cannot be used with a weight that {cause}")
+    return weight.shape[-1], weight.shape[-2]
+
+
+def check_float_dtype(op: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise QmoeError(f"{op} gives float32, bfloat16 or float16, not {dtype}")

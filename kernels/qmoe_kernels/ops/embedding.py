@@ -4,11 +4,9 @@ import torch
 from torch import Tensor
 
 from qmoe_kernels.backend import get_backend
-from qmoe_kernels.errors import QmoeError
-from qmoe_kernels.ops.checks import INDEX_DTYPES, check_tensor, check_weight
+from qmoe_kernels.ops.checks import INDEX_DTYPES, check_float_dtype, check_tensor, check_weight
 from qmoe_kernels.ops.library import define
 from qmoe_kernels.packed import PackedWeight, Weight, WeightSpec, as_packed
-from qmoe_kernels.tensor import FLOAT_DTYPES
 
 
 def embedding(ids: Tensor, w: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -16,14 +14,18 @@ def embedding(ids: Tensor, w: Weight, dtype: torch.dtype = torch.float32) -> Ten
     w = as_packed(w)
     check_weight("w", w, "NK")
     check_tensor("ids", ids, ids.shape, w.device, INDEX_DTYPES)
-    if dtype not in FLOAT_DTYPES:
-        raise QmoeError(f"an embedding gives float32, bfloat16 or float16, not {dtype}")
+    check_float_dtype("an embedding", dtype)
     rows = _embedding(ids.flatten(), w.operands, w.key, dtype)
-    if w.columns is not None:
-        ordered = rows.new_zeros(rows.shape[0], w.shape[1] + 1)
-        ordered[:, w.columns] = rows
-        rows = ordered[:, :-1].contiguous()
-    return rows.view(*ids.shape, w.shape[1])
+    return restore_columns(rows, w).view(*ids.shape, w.shape[1])
+
+
+def restore_columns(rows: Tensor, w: PackedWeight) -> Tensor:
+    """Rows of `w` as stored -> in the order of its inputs."""
+    if w.columns is None:
+        return rows
+    # Padding columns, numbered -1, land in a spare first column.
+    places = (w.columns.long() + 1).unsqueeze(-2).expand(rows.shape)
+    return rows.new_zeros(*rows.shape[:-1], w.shape[-1] + 1).scatter(-1, places, rows)[..., 1:].contiguous()
 
 
 def _kernel(ids: Tensor, operands: list[Tensor], key: str, dtype: torch.dtype) -> Tensor:

@@ -13,6 +13,7 @@ from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.checks import INDEX_DTYPES, check_tensor, check_weight
 from qmoe_kernels.ops.grouped_matmul import grouped_matmul
 from qmoe_kernels.ops.library import define
+from qmoe_kernels.ops.settings import needs_gradient
 from qmoe_kernels.packed import PackedWeight, Weight, as_packed
 
 
@@ -48,9 +49,7 @@ def fused_moe(
     check_tensor("gate_up_bias", gate_up_bias, (experts, projected), device)
     check_tensor("down_bias", down_bias, (experts, hidden), device)
 
-    inputs = (x, top_k_weights, gate_up_bias, down_bias)
-    differentiable = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    if differentiable or not is_fusable(segments, down):
+    if needs_gradient(x, top_k_weights, gate_up_bias, down_bias) or not is_fusable(segments, down):
         return _staged(
             x,
             segments,

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 _LIBRARY = torch.library.Library("qmoe", "FRAGMENT")
 
 
-def define(name: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+def define(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """An op that mutates nothing. This costs less for each call than `torch.library.custom_op`."""
     _LIBRARY.define(
         name + torch.library.infer_schema(kernel, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,)

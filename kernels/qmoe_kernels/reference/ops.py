@@ -8,7 +8,7 @@ from torch import Tensor
 from qmoe_kernels.activation import Activation
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.packed import PackedWeight
-from qmoe_kernels.reference.inputs import round_trip
+from qmoe_kernels.reference.inputs import quantize_rows
 
 _CHUNK = 1 << 22
 
@@ -16,7 +16,7 @@ _CHUNK = 1 << 22
 def _project(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     spec, matrix, x = weight.spec, weight.unpack(), x.float()
     if spec.quantize_input and spec.input_scheme is not None:
-        x = round_trip(x, spec.input_scheme, weight.input_scale)
+        x = quantize_rows(x, spec.input_scheme, weight.input_scale).dequantize()
     rows, width = spec.shape
     chunks = torch.arange(rows, device=x.device).split(max(1, _CHUNK // width))
     out = torch.cat([x @ matrix.dequantize_rows(chunk).T for chunk in chunks], dim=1)

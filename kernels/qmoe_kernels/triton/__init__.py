@@ -1,12 +1,15 @@
 """The kernels for NVIDIA and AMD GPUs. docs/gpu.md describes them."""
 
+from qmoe_kernels.triton.affine import quantize_affine
+from qmoe_kernels.triton.inputs import quantize_activations
 from qmoe_kernels.triton.layout import pack, unpack
-from qmoe_kernels.triton.matmuls import gather_matmul, grouped_matmul, matmul
+from qmoe_kernels.triton.matmuls import coded_matmul, gather_matmul, grouped_matmul, matmul
 from qmoe_kernels.triton.moe import fused_moe
 from qmoe_kernels.triton.rows import dequantize, embedding
 from qmoe_kernels.triton.support import describe, matmul_token_counts, moe_token_counts, quantizes_input
 
 __all__ = [
+    "coded_matmul",
     "dequantize",
     "describe",
     "embedding",
@@ -17,6 +20,8 @@ __all__ = [
     "matmul_token_counts",
     "moe_token_counts",
     "pack",
+    "quantize_activations",
+    "quantize_affine",
     "quantizes_input",
     "unpack",
 ]

@@ -60,14 +60,6 @@ def gate_of(activation: Activation) -> Gate:
 
 
 @device_function
-def gated_channels(index: tl.tensor, width: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """A tile's weight rows: eight of gate, then the same eight of up. One thread then holds both sums."""
-    place = tl.arange(0, COUNT)
-    column = index * (COUNT // 2) + place // 16 * 8 + place % 8
-    return tl.minimum(column, width - 1) + place // 8 % 2 * width
-
-
-@device_function
 def activate(values: tl.tensor, G: tl.constexpr) -> tl.tensor:
     """[channels, rows] -> the same, or half the channels if gated. Comparing keeps NaN, unlike `minimum`."""
     if G.gated:

@@ -11,16 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qmoe_kernels.coded import Coded
 from qmoe_kernels.scale_layout import tiled_shape
 from qmoe_kernels.schemes import FLOAT, ScaleCode, Scheme
 from qmoe_kernels.triton import plain
 from qmoe_kernels.triton.codes import TINY
-from qmoe_kernels.triton.intrinsics import await_inputs, convert
+from qmoe_kernels.triton.intrinsics import await_inputs, convert, divide
 from qmoe_kernels.triton.launch import aligned, device_function, launch, target_of
 from qmoe_kernels.triton.layout import plain_operand
 from qmoe_kernels.triton.numbers import Numbers, load_floats, load_integers, numbers
 from qmoe_kernels.triton.operands import Operand, plain_format
-from qmoe_kernels.triton.paired import spread
 
 _ROWS, _DEPTH = 4, 512
 
@@ -98,11 +98,11 @@ def read(x: tl.tuple, rows: tl.tuple, step: tl.tensor, X: tl.constexpr, Q: tl.co
         values = _load_values(x, rows, step, X)
         COUNT: tl.constexpr = values.shape[0]
         if Q.has_outer:
-            values = tl.div_rn(values, rows.outer[:, None])
+            values = divide(values, rows.outer[:, None])
         if Q.scaled:
-            peaks = tl.max(tl.abs(values).reshape(COUNT, X.depth // Q.group, Q.group), 2)
-            scales = Q.encode_scale(tl.div_rn(peaks, Q.largest), Q.target)
-            values = tl.div_rn(values, spread(Q.decode_scale(scales), X.depth))
+            blocks = values.reshape(COUNT, X.depth // Q.group, Q.group)
+            scales = Q.encode_scale(divide(tl.max(tl.abs(blocks), 2), Q.largest), Q.target)
+            values = divide(blocks, Q.decode_scale(scales)[:, :, None]).reshape(COUNT, X.depth)
         codes = Q.encode(values, Q.target)
         if Q.packing == 2:
             low, high = codes.reshape(COUNT, X.depth // 2, 2).split()
@@ -179,3 +179,7 @@ def quantize(x: Input, scheme: Scheme, count: int, ids: Tensor | None = None, to
         *(plain_format(FLOAT, width, target, depth=_DEPTH), wanted, _ROWS),
     )
     return out
+
+
+def quantize_activations(x: Tensor, scheme: Scheme, input_scale: Tensor | None) -> Coded:
+    return Coded(*quantize(float_input(x, input_scale), scheme, len(x))[:3])

@@ -84,6 +84,33 @@ def mask(words: tl.tensor, KEEP: tl.constexpr, FLIP: tl.constexpr, TARGET: tl.co
 
 
 @device_function
+def uniform_assembly(value: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], dtype=tl.int32, is_pure=False, pack=1
+    )
+
+
+@device_function
+def uniform(value: tl.tensor, TARGET: tl.constexpr) -> tl.tensor:
+    """A scalar, in a way that shows NVIDIA's assembler that a branch on it does not split the warp."""
+    return value if PORTABLE or not TARGET.capability else uniform_assembly(value)
+
+
+@device_function
+def divide_refined(values: tl.tensor, divisors: tl.tensor) -> tl.tensor:
+    inverse = tl.div_rn(1.0, divisors)
+    estimate = values * inverse
+    remainder = tl.fma(-estimate, divisors, values)
+    return tl.where(tl.abs(remainder) > 0, tl.fma(remainder, inverse, estimate), estimate)
+
+
+@device_function
+def divide(values: tl.tensor, divisors: tl.tensor) -> tl.tensor:
+    """The nearest quotient, without the branch that `div_rn` costs each value. It needs a true FMA."""
+    return tl.div_rn(values, divisors) if PORTABLE else divide_refined(values, divisors)
+
+
+@device_function
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TARGET: tl.constexpr) -> tl.tensor:
     """`total + a @ b` in float32. Float32 operands keep their precision."""
     if PORTABLE:

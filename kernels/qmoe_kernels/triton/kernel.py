@@ -1,4 +1,4 @@
-"""The main loop that every matmul runs, and the sum that follows where several blocks share a result."""
+"""The main loop that every matmul runs."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,15 +8,16 @@ import triton.language as tl
 from torch import Tensor
 
 from qmoe_kernels.triton import inputs
-from qmoe_kernels.triton.gates import Gate, activate, gated_channels
-from qmoe_kernels.triton.intrinsics import await_inputs, convert
+from qmoe_kernels.triton.gates import Gate, activate
+from qmoe_kernels.triton.intrinsics import await_inputs, convert, uniform
 from qmoe_kernels.triton.launch import Constant, device_function
-from qmoe_kernels.triton.numbers import load_floats, load_integers
 from qmoe_kernels.triton.operands import Format
 from qmoe_kernels.triton.target import Target
 
 SLOTS_TOGETHER = tl.constexpr(8)
 """Neighbouring blocks take this many slots for one tile of channels, so that they share it in the cache."""
+
+_NO_ROWS = tl.constexpr(-2)
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Plan(Constant):
         x, w: the operands' formats. With `quantize`, x is quantized to that format as it is read.
         step: a function of `steps.py`. `native` lets it use block-scaled tensor cores.
         schedule: a function of `schedulers.py`. `pairs` and `matrices` bound what `scanned` looks through.
-        rows, channels: the tile. `unroll` steps make one pass of the loop, and K is cut into `splits`.
+        rows, channels: the tile. `ragged` says that the last channels do not fill one.
+        swapped: the activations are the left operand, and a tile has one weight scale for each projection.
+        splits: the pieces that K is cut into. None is empty.
         gate, epilogue: the activation, and the caller's function of value, row and column.
     """
 
@@ -39,7 +42,8 @@ class Plan(Constant):
     schedule: Any = None
     rows: int = 0
     channels: int = 0
-    unroll: int = 1
+    ragged: bool = False
+    swapped: bool = False
     splits: int = 1
     pairs: int = 0
     matrices: int = 0
@@ -71,16 +75,17 @@ class Plan(Constant):
 class Output(NamedTuple):
     """Contiguous rows of `width` values, and a bias for each row of each matrix."""
 
-    values: Tensor
+    data: Tensor
     width: int
     bias: Tensor | None = None
 
 
 class Tile(NamedTuple):
-    """A block's share of the weight: the matrix, which tile of its channels, and those channels."""
+    """A block's share of the weight: the matrix, which tile of `width` columns, and its channels."""
 
     matrix: tl.tensor
     index: tl.tensor
+    width: tl.tensor
     channels: tl.tensor
 
 
@@ -91,6 +96,37 @@ def _place(width: tl.tensor, P: tl.constexpr) -> tuple:
     band, within = tl.program_id(0) // (SLOTS_TOGETHER * tiles), tl.program_id(0) % (SLOTS_TOGETHER * tiles)
     height = tl.minimum(tl.num_programs(0) // tiles - band * SLOTS_TOGETHER, SLOTS_TOGETHER)
     return band * SLOTS_TOGETHER + within % height, within // height
+
+
+@device_function
+def _channels(index: tl.tensor, width: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """A tile's rows of the weight. Those past the edge repeat the last, so that loads need no mask.
+
+    A gated tile has eight rows of gate, then the same eight of up. One thread then holds both sums.
+    """
+    place = tl.arange(0, P.channels)
+    columns = index.to(tl.int64) * P.columns + (place // 16 * 8 + place % 8 if P.gated else place)
+    if P.ragged:
+        columns = tl.minimum(columns, width - 1)
+    return columns + place // 8 % 2 * width if P.gated else columns
+
+
+@device_function
+def _store(
+    values: tl.tensor,
+    out: tl.tuple,
+    rows: tl.tensor,
+    live: tl.tensor,
+    split: tl.tensor,
+    index: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """Split s of K writes its share of row r to row `r * splits + s`."""
+    columns = index * P.columns + tl.arange(0, P.columns)
+    pointers = out.data + ((rows.to(tl.int64) * P.splits + split) * out.width)[None, :] + columns[:, None]
+    tl.store(
+        pointers, convert(values, out.data.dtype.element_ty), live[None, :] & (columns < out.width)[:, None]
+    )
 
 
 @device_function
@@ -113,70 +149,29 @@ def product(
     groups: tl.tensor,
     P: tl.constexpr,
 ):
-    """A tile of `x @ w.T`. Split s of K writes its share of row r to row `r * splits + s`.
-
-    Channels past the weight's edge repeat its last row, so that the loop's loads need no mask for them.
-    """
+    """A tile of `x @ w.T`: find it, loop over K, finish. `count` and `groups` are for the scheduler."""
     await_inputs(P.target)
     slot, index = _place(out.width, P)
     matrix, source, written, live = P.schedule(route, slot, index == 0, count, groups, P)
-    if tl.max(live.to(tl.int32), 0) == 0:
+    matrix = uniform(tl.max(tl.where(live, matrix, _NO_ROWS), 0), P.target)
+    if matrix == _NO_ROWS:
         return
-    if P.gated:
-        channels = gated_channels(index, out.width, P.channels)
-    else:
-        channels = tl.minimum(index * P.channels + tl.arange(0, P.channels), out.width - 1)
-    tile = Tile(tl.maximum(matrix, 0).to(tl.int64), index, channels)
+    split = tl.program_id(1) if P.splits > 1 else 0
+    if matrix < 0:
+        _store(tl.full((P.columns, P.rows), 0.0, tl.float32), out, written, live, split, index, P)
+        return
+    tile = Tile(matrix.to(tl.int64), index, out.width, _channels(index, out.width, P))
     rows = inputs.prepare(x, source, written, live, tile.matrix, P.x, P.quantize)
 
-    passes = tl.where(matrix < 0, 0, tl.cdiv(x.rows.width, P.x.depth // P.x.packing * P.unroll))
-    split = tl.program_id(1) if P.splits > 1 else 0
+    steps = tl.cdiv(x.rows.width, P.x.depth // P.x.packing)
+    start, stop = steps * split // P.splits, steps * (split + 1) // P.splits
     sums = tl.full((P.channels, P.rows), 0.0, tl.float32)
-    for current in range(passes * split // P.splits, passes * (split + 1) // P.splits):
-        for part in tl.static_range(P.unroll):
-            sums = P.step(sums, x, rows, w, tile, current * P.unroll + part, P)
+    # Unless it sees that the loop runs, NVIDIA's assembler may serialize the matrix instructions.
+    for step in range(tl.maximum(stop - start, 1)):
+        sums = P.step(sums, x, rows, w, tile, start + step, P)
 
-    values = _finish(sums * rows.outer[None, :], w, out, tile, P)
-    columns = index * P.columns + tl.arange(0, P.columns)
+    values = _finish(sums * (rows.outer * P.w.gain)[None, :], w, out, tile, P)
     if P.epilogue is not None:
-        values = P.epilogue(values, written[None, :], columns[:, None])
-    values = convert(tl.where(matrix < 0, 0.0, values), out.values.dtype.element_ty)
-    starts = out.values + (written.to(tl.int64) * P.splits + split) * out.width
-    tl.store(starts[None, :] + columns[:, None], values, live[None, :] & (columns < out.width)[:, None])
-
-
-@triton.jit(debug=True)
-def combine(
-    parts: tl.tensor,
-    out: tl.tuple,
-    ids: tl.tuple,
-    shares: tl.tuple,
-    matrices: tl.tensor,
-    COUNT: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    EPILOGUE: tl.constexpr,
-    TARGET: tl.constexpr,
-):
-    """Row r is the sum of rows `r * COUNT` onward of `parts`, always in the same order.
-
-    With `ids`, parts that went to no matrix were never written, and are never read.
-    """
-    await_inputs(TARGET)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = columns < out.width
-    total = tl.full((COLUMNS,), 0.0, tl.float32)
-    known = True
-    for index in tl.static_range(COUNT):
-        part, routed = row * COUNT + index, True
-        if ids is not None:
-            matrix = load_integers(ids, part, True)
-            routed, known = (matrix >= 0) & (matrix < matrices), known & (matrix >= -1) & (matrix <= matrices)
-        values = convert(tl.load(parts + part * out.width + columns, inside & routed, 0.0), tl.float32)
-        total += values if shares is None else values * load_floats(shares, part, routed)
-    if ids is not None:
-        tl.device_assert(known, "an expert id is out of range")
-    if out.bias is not None:
-        total += convert(tl.load(out.bias + columns, inside, 0.0), tl.float32)
-    if EPILOGUE is not None:
-        total = EPILOGUE(total, row.to(tl.int32), columns)
-    tl.store(out.values + row * out.width + columns, convert(total, out.values.dtype.element_ty), inside)
+        columns = index * P.columns + tl.arange(0, P.columns)
+        values = P.epilogue(values, written[None, :], columns[:, None]).broadcast_to(values.shape)
+    _store(values, out, written, live, split, index, P)

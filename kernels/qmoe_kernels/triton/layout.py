@@ -1,28 +1,31 @@
 """Packing a weight for the kernels, and back.
 
 Float weights, and weights that meet quantized activations, keep the plain layout. The others are paired:
-codes become int32 [..., steps, N, 4 * bits] and scales int32 [..., steps, block rows, words], so that what
-one pass of the main loop reads is contiguous. K is padded to whole steps with zero codes.
+codes and scales each become int32 [..., bands of 8 rows, steps, 8, words], so that the main loop reads long
+runs and moves on by a constant. Bands and steps are filled up with zero codes.
 """
 
-import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qmoe_kernels.codes import pack_bits, unpack_bits
+from qmoe_kernels.coded import Coded
+from qmoe_kernels.codes import decode_scales, pack_bits, unpack_bits
 from qmoe_kernels.packed import PackedWeight, WeightSpec
-from qmoe_kernels.scale_layout import swizzle_scales, unswizzle_scales
 from qmoe_kernels.schemes import Element, ScaleCode, Scheme, Shift
 from qmoe_kernels.tensor import QuantizedTensor
-from qmoe_kernels.triton.operands import STEP, Operand, field_widths, paired_grid
+from qmoe_kernels.triton.launch import aligned
+from qmoe_kernels.triton.operands import STEP, Operand, field_widths, is_lifted, paired_grid
+from qmoe_kernels.triton.paired import BAND
 
-_CHUNK = 1 << 24
+_CHUNK = 1 << 23
+_BAND: int = BAND.value
 
-_E2M1_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
-"""For each of the four codes in half a word, where its bits go."""
+_E2M1_BITS = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3))
+"""For each of the four codes in half a word, where its bits go. Those past 15 are in the other half."""
 
 _SIGNED = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -31,11 +34,19 @@ def is_plain(spec: WeightSpec) -> bool:
     return spec.scheme.is_float or spec.quantize_input
 
 
+def has_outer(spec: WeightSpec) -> bool:
+    """Whether the kernels have a scale to apply to whole rows."""
+    return spec.has_row_scale or (is_lifted(spec.scheme) and not is_plain(spec))
+
+
 def _runs(scheme: Scheme, width: int) -> list[tuple[int, int, int, int]]:
-    """Which of a half word's codes, the first bit in the code, the first bit in the half, and the count."""
+    """Which of a half word's codes, the first bit in the code, the first bit in the word, and the count."""
     if scheme.element is Element.E2M1:
         return [(plane, bit, to, 1) for plane, bits in enumerate(_E2M1_BITS) for bit, to in enumerate(bits)]
-    return [(plane, 0, plane * width, width) for plane in range(16 // width)]
+    shifts = [0]
+    while len(shifts) * width < 16:
+        shifts += [shift + 8 // len(shifts) for shift in shifts]
+    return [(plane, 0, shift, width) for plane, shift in enumerate(shifts)]
 
 
 def _pair(stream: Tensor, scheme: Scheme, columns: int) -> Tensor:
@@ -45,11 +56,11 @@ def _pair(stream: Tensor, scheme: Scheme, columns: int) -> Tensor:
     for width in field_widths(scheme.bits):
         # The column's digits are: step, shift, a thread's word, the thread, and the half of the word.
         planes = codes.unflatten(1, (-1, 16 // width, width, 4, 2))
-        runs = (
-            (planes[:, :, plane] >> bit & 2**count - 1) << to
-            for plane, bit, to, count in _runs(scheme, width)
-        )
-        fields.append(functools.reduce(torch.bitwise_or, runs).transpose(2, 3).flatten(2))
+        halves = torch.zeros_like(planes[:, :, 0])
+        for plane, bit, to, count in _runs(scheme, width):
+            run = (planes[:, :, plane] >> bit & 2**count - 1) << to % 16
+            halves |= run if to < 16 else run.flip(-1)
+        fields.append(halves.transpose(2, 3).flatten(2))
         codes = codes >> width
     return torch.cat(fields, 2).view(torch.int32)
 
@@ -62,22 +73,29 @@ def _unpair(words: Tensor, scheme: Scheme, columns: int) -> Tensor:
         halves = field.unflatten(2, (4, width, 2)).transpose(2, 3)
         planes = codes.view(rows, steps, 16 // width, width, 4, 2)
         for plane, bit, to, count in _runs(scheme, width):
-            planes[:, :, plane] |= (halves >> to & 2**count - 1) << done + bit
+            run = (halves >> to % 16 & 2**count - 1) << done + bit
+            planes[:, :, plane] |= run if to < 16 else run.flip(-1)
         done += width
     return pack_bits(codes.flatten(1)[:, :columns].to(torch.uint8), scheme.bits)
 
 
-def _convert_rows(source: Tensor, target: Tensor, lead: int, convert: Callable[[Tensor], Tensor]) -> None:
-    """Fill `target` from `source` a few rows at a time, so that working memory stays small."""
-    if target.numel() == 0:
+def _into_bands(records: Tensor) -> Tensor:
+    """[..., rows, steps, words] -> [..., bands, steps, 8, words]."""
+    padded = F.pad(records, (0, 0, 0, 0, 0, -records.shape[-3] % _BAND))
+    return padded.unflatten(-3, (padded.shape[-3] // _BAND, _BAND)).transpose(-3, -2)
+
+
+def _from_bands(bands: Tensor, rows: int) -> Tensor:
+    return bands.transpose(-3, -2).flatten(-4, -3)[..., :rows, :, :]
+
+
+def _pieces(stream: Tensor, bands: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The same few rows of both, so that working memory stays small."""
+    if bands.numel() == 0 or bands.is_meta:
         return
-    if lead:
-        for matrix, result in zip(source, target, strict=True):
-            _convert_rows(matrix, result, lead - 1, convert)
-        return
-    count = max(1, _CHUNK // source[0].nbytes // 4)
-    for rows, result in zip(source.split(count), target.split(count), strict=True):
-        result.copy_(convert(rows))
+    count = max(1, _CHUNK // (bands.shape[-3] * _BAND * STEP))
+    for index in itertools.product(*map(range, stream.shape[:-2])):
+        yield from zip(stream[index].split(count * _BAND), bands[index].split(count), strict=True)
 
 
 def _scale_columns(spec: WeightSpec, device: torch.device) -> Tensor:
@@ -97,16 +115,17 @@ def _pack_scales(weight: QuantizedTensor, scale: Tensor, spec: WeightSpec) -> Te
     if weight.zero is not None:
         entries.append(weight.zero.to(carrier))
     records = torch.stack([entry[..., blocks] for entry in entries], -1).flatten(-2)
-    return records.transpose(-3, -2).clone(memory_format=torch.contiguous_format).view(torch.int32)
+    return _into_bands(records).clone(memory_format=torch.contiguous_format).view(torch.int32)
 
 
 def _unpack_scales(words: Tensor, spec: WeightSpec) -> dict[str, Tensor]:
     scheme, second = spec.scheme, {Shift.OFFSET: ["offset"], Shift.ZERO_POINT: ["zero"]}
     names = ["scale", *second.get(scheme.shift, [])]
-    records = words.view(_SIGNED[spec.scale_dtype.itemsize]).transpose(-3, -2).flatten(-2)
+    down, across = scheme.grid(*spec.shape[-2:])
+    records = _from_bands(words.view(_SIGNED[spec.scale_dtype.itemsize]), down).flatten(-2)
     if not records.shape[-1]:
         records = F.pad(records, (0, len(names)))
-    starts = torch.arange(scheme.grid(*spec.shape[-2:])[1], device=words.device) * scheme.block_k
+    starts = torch.arange(across, device=words.device) * scheme.block_k
     first = torch.searchsorted(_scale_columns(spec, words.device).flatten(), starts) * len(names)
     grids = {name: records[..., first + index] for index, name in enumerate(names)}
     return {
@@ -115,26 +134,34 @@ def _unpack_scales(words: Tensor, spec: WeightSpec) -> dict[str, Tensor]:
     }
 
 
+def _lift(scale: Tensor, row_scale: Tensor | None) -> tuple[Tensor, list[Tensor | None]]:
+    """E8M0 scales with each row's largest at 2^127; and the new row scale, the old one and the lifts."""
+    lifts = 254 - F.pad(scale, (0, 1)).amax(-1, keepdim=True).clamp(2, 254)
+    lowering = decode_scales(254 - lifts[..., 0], ScaleCode.E8M0) / 2
+    return scale + lifts, [lowering if row_scale is None else lowering * row_scale, row_scale, lifts]
+
+
 def pack(weight: QuantizedTensor, spec: WeightSpec) -> list[Tensor]:
     (*lead, rows, columns), scheme, scale = spec.shape, spec.scheme, weight.scale
+    outer = [weight.row_scale]
     if is_plain(spec):
-        codes = weight.codes.contiguous()
-        if scale is not None:
-            scale = scale.float() if scheme.scale_code is ScaleCode.FLOAT else swizzle_scales(scale)
+        codes, scale, _ = Coded.of(weight)
     else:
-        codes = weight.codes.new_empty((*lead, -(-columns // STEP), rows, 4 * scheme.bits), dtype=torch.int32)
-        _convert_rows(
-            weight.codes, codes.transpose(-3, -2), len(lead), lambda part: _pair(part, scheme, columns)
-        )
+        shape = (*lead, -(-rows // _BAND), -(-columns // STEP), _BAND, 4 * scheme.bits)
+        codes = weight.codes.new_empty(shape, dtype=torch.int32)
+        for stream, bands in _pieces(weight.codes, codes):
+            bands.copy_(_into_bands(_pair(stream, scheme, columns)))
+        if scale is not None and is_lifted(scheme):
+            scale, outer = _lift(scale, weight.row_scale)
         if scale is not None:
             scale = _pack_scales(weight, scale, spec)
-    return [tensor.contiguous() for tensor in (codes, scale, weight.row_scale) if tensor is not None]
+    return [tensor.contiguous() for tensor in (codes, scale, *outer) if tensor is not None]
 
 
 def _tensors(weight: PackedWeight) -> tuple[Tensor, Tensor | None, Tensor | None]:
     spec, tensors = weight.spec, weight.tensors
     scales = None if spec.scheme.scale_code is ScaleCode.NONE else tensors[1]
-    return tensors[0], scales, tensors[-1] if spec.has_row_scale else None
+    return tensors[0], scales, tensors[1 + (scales is not None)] if has_outer(spec) else None
 
 
 def unpack(weight: PackedWeight) -> QuantizedTensor:
@@ -142,23 +169,24 @@ def unpack(weight: PackedWeight) -> QuantizedTensor:
     (*lead, rows, columns), scheme = spec.shape, spec.scheme
     grids: dict[str, Tensor] = {}
     if not is_plain(spec):
-        words = codes.transpose(-3, -2)
-        codes = words.new_empty((*lead, rows, scheme.row_bytes(columns)), dtype=torch.uint8)
-        _convert_rows(words, codes, len(lead), lambda part: _unpair(part, scheme, columns))
+        words, codes = codes, codes.new_empty((*lead, rows, scheme.row_bytes(columns)), dtype=torch.uint8)
+        for stream, bands in _pieces(codes, words):
+            stream.copy_(_unpair(_from_bands(bands, len(stream)), scheme, columns))
         grids = {} if scales is None else _unpack_scales(scales, spec)
-    elif scales is not None and scheme.scale_code is ScaleCode.FLOAT:
-        grids["scale"] = scales.to(spec.scale_dtype)
-    elif scales is not None:
-        grids["scale"] = unswizzle_scales(scales, *scheme.grid(rows, columns))
+        if is_lifted(scheme):
+            grids["scale"] -= weight.tensors[-1]
+            row_scale = weight.tensors[-2] if spec.has_row_scale else None
+    elif (scale := Coded(codes, scales).as_tensor(scheme, columns).scale) is not None:
+        grids["scale"] = scale.to(spec.scale_dtype)
     return QuantizedTensor(scheme, spec.shape, codes, row_scale=row_scale, **grids)  # type: ignore[arg-type]
 
 
 def plain_operand(codes: Tensor, scales: Tensor | None = None, outer: Tensor | None = None) -> Operand:
     """Codes [rows, width] or [matrices, rows, width], with a grid of float scales or tiled byte scales."""
-    stacked = codes.ndim == 3
+    stacked, outer = codes.ndim == 3, None if outer is None else outer.contiguous()
     strides: tuple[int, ...] = ()
     if scales is not None and scales.dtype == torch.uint8:
-        band = scales.shape[-4] * 512
+        scales, band = aligned(scales), scales.shape[-4] * 512
         strides = (scales.shape[-5] * band if stacked else 0, band)
     elif scales is not None:
         strides = (scales.stride(0) if stacked else 0, *scales.stride()[-2:])
@@ -178,8 +206,7 @@ def operand(weight: PackedWeight) -> Operand:
     codes, scales, outer = _tensors(weight)
     if is_plain(weight.spec):
         return plain_operand(codes, scales, outer)
-    steps, rows = codes.shape[-3:-1]
-    scale_steps, blocks = (0, 0) if scales is None else scales.shape[-3:-1]
-    return Operand(
-        codes, scales, outer, weight.spec.shape[-1], steps * rows, 1, rows, scale_steps * blocks, 1, blocks
-    )
+    bands, steps = codes.shape[-4:-2]
+    scale_bands, scale_steps = (0, 0) if scales is None else scales.shape[-4:-2]
+    strides = (bands * steps, steps, 1, scale_bands * scale_steps, scale_steps)
+    return Operand(codes, scales, outer, weight.spec.shape[-1], *strides)

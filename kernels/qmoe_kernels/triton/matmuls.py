@@ -6,20 +6,21 @@ import torch
 import triton
 from torch import Tensor
 
+from qmoe_kernels.coded import Coded
 from qmoe_kernels.groups import expert_of_rows
-from qmoe_kernels.options import DEFAULTS, Epilogue, Options
+from qmoe_kernels.options import DEFAULTS, Options
 from qmoe_kernels.packed import PackedWeight, WeightSpec
+from qmoe_kernels.schemes import NVFP4, Scheme
 from qmoe_kernels.triton import inputs, schedulers, vendor
 from qmoe_kernels.triton.inputs import Input, float_input
-from qmoe_kernels.triton.kernel import Output, Plan, combine, product
+from qmoe_kernels.triton.kernel import Output, Plan, product
 from qmoe_kernels.triton.launch import aligned, launch, target_of
-from qmoe_kernels.triton.layout import operand
+from qmoe_kernels.triton.layout import operand, plain_operand
 from qmoe_kernels.triton.numbers import numbers
 from qmoe_kernels.triton.operands import Operand
-from qmoe_kernels.triton.plans import Tiling, choose_tiling, compiled_epilogue, make_plan, split_tiling
+from qmoe_kernels.triton.plans import Tiling, choose_tiling, make_plan, split_tiling
+from qmoe_kernels.triton.sums import add_up
 from qmoe_kernels.triton.target import Target
-
-_SUM_COLUMNS = 1024
 
 
 def run(
@@ -38,31 +39,11 @@ def run(
     launch(
         product,
         grid,
-        out.values.device,
+        out.data.device,
         *arguments,
         dependent=dependent,
         num_warps=plan.warps,
         num_stages=plan.stages,
-    )
-
-
-def add_up(
-    parts: Tensor,
-    out: Output,
-    epilogue: Epilogue | None = None,
-    dependent: bool = True,
-    routing: tuple[Tensor | None, Tensor | None, int] = (None, None, 0),
-) -> None:
-    """parts [rows, count, width] -> `out`. `routing` is the parts' ids and shares, and the number of experts."""
-    (rows, count, width), (ids, shares, experts) = parts.shape, routing
-    launch(
-        combine,
-        (rows, triton.cdiv(width, _SUM_COLUMNS)),
-        parts.device,
-        *(parts, out, numbers(ids), numbers(shares), experts),
-        *(count, _SUM_COLUMNS, compiled_epilogue(epilogue), target_of(parts.device)),
-        dependent=dependent,
-        sanitize_overflow=False,
     )
 
 
@@ -104,14 +85,14 @@ def run_dense(
     options: Options,
     transposed: bool = False,
 ) -> Tensor:
-    rows, whole = len(out.values), tiling.splits == 1
-    target, epilogue = target_of(out.values.device), options.epilogue if whole else None
+    rows, whole = len(out.data), tiling.splits == 1
+    target, epilogue = target_of(out.data.device), options.epilogue if whole else None
     plan = make_plan(spec, dtype, target, tiling, schedulers.dense, transposed, None, epilogue)
-    parts = out if whole else output(out.values, (rows, tiling.splits, out.width), torch.float32)
+    parts = out if whole else output(out.data, (rows, tiling.splits, out.width), torch.float32)
     run(plan, x, w, parts, None, triton.cdiv(rows, plan.rows), rows, dependent=options.dependent_launch)
     if not whole:
-        add_up(parts.values, out, options.epilogue, options.dependent_launch)
-    return out.values
+        add_up(parts.data, out, options)
+    return out.data
 
 
 def matmul(
@@ -125,7 +106,11 @@ def matmul(
     spec = weight.spec
     if vendor.suits_floats(x, spec, options):
         return vendor.matmul(x, weight.tensors[0], bias, transposed)
-    tiling = dense_tiling(spec, x.dtype, target_of(x.device), len(x), transposed)
+    target = target_of(x.device)
+    if not transposed and vendor.suits_nvfp4(x, spec, options, target):
+        coded = inputs.quantize_activations(x, NVFP4, weight.input_scale)
+        return vendor.nvfp4_matmul(coded, Coded(*operand(weight)[:3]), bias, options)
+    tiling = dense_tiling(spec, x.dtype, target, len(x), transposed)
     out = output(x, (len(x), spec.shape[1 if transposed else 0]), options.dtype, bias)
     source = float_input(x) if transposed else read_input(x, weight, tiling)
     return run_dense(source, operand(weight), spec, x.dtype, tiling, out, options, transposed)
@@ -166,7 +151,7 @@ def grouped_matmul(
     route = schedulers.Groups(numbers(offsets), numbers(expert_ids), spec.shape[0])
     slots = most_slots(rows, groups + 2, plan.rows)
     run(plan, source, operand(weight), out, route, slots, rows, groups, options.dependent_launch)
-    return out.values
+    return out.data
 
 
 def gather_matmul(
@@ -185,4 +170,28 @@ def gather_matmul(
     route = schedulers.Batches(numbers(left), numbers(right), spec.shape[0])
     slots = len(left) * triton.cdiv(rows, plan.rows)
     run(plan, source, operand(weight), out, route, slots, rows, batches, options.dependent_launch)
-    return out.values
+    return out.data
+
+
+def coded_matmul(
+    a: Coded, b: Coded, schemes: tuple[Scheme, Scheme], width: int, options: Options, backend: str
+) -> Tensor:
+    """`a @ b.T` for two matrices, or for two batches of them. Codes may have any strides."""
+    (*lead, rows, _), target = a.codes.shape, target_of(a.codes.device)
+    spec = WeightSpec(
+        backend, schemes[1], (*b.codes.shape[:-1], width), torch.float32, False, schemes[0], False, True
+    )
+    if vendor.suits_nvfp4(a.codes, spec, options, target):
+        return vendor.nvfp4_matmul(a, b, None, options)
+    out = output(a.codes, (*lead, rows, spec.shape[-2]), options.dtype)
+    if lead:
+        a = Coded(*(None if part is None else part.flatten(0, 1) for part in a))
+    x, w = Input(plain_operand(*a)), plain_operand(*b)
+    if not lead:
+        tiling = dense_tiling(spec, torch.bfloat16, target, rows)._replace(coded=True)
+        return run_dense(x, w, spec, torch.bfloat16, tiling, out, options)
+    tiling = choose_tiling(spec, torch.bfloat16, target, rows, lead[0])._replace(coded=True)
+    plan = make_plan(spec, torch.bfloat16, target, tiling, schedulers.batched, False, None, options.epilogue)
+    route, slots = schedulers.Batches(None, None, lead[0]), lead[0] * triton.cdiv(rows, plan.rows)
+    run(plan, x, w, out, route, slots, rows, lead[0], options.dependent_launch)
+    return out.data

@@ -16,16 +16,17 @@ from qmoe_kernels.triton import schedulers
 from qmoe_kernels.triton.intrinsics import await_inputs
 from qmoe_kernels.triton.launch import launch, target_of
 from qmoe_kernels.triton.layout import operand
-from qmoe_kernels.triton.matmuls import add_up, most_slots, output, read_input, routed_tiling, run
+from qmoe_kernels.triton.matmuls import most_slots, output, read_input, routed_tiling, run
 from qmoe_kernels.triton.numbers import load_integers, numbers
 from qmoe_kernels.triton.plans import Tiling, make_plan
+from qmoe_kernels.triton.sums import Weighting, add_up
 from qmoe_kernels.triton.target import Target
 
 FEW_PAIRS = 128
 SCANNED_PAIRS = 1024
 """The most pairs that blocks look through for themselves."""
 
-_SORT_BLOCK = 2048
+_SORT_BLOCK = 1024
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -107,7 +108,7 @@ def fused_moe(
     parts = output(
         x, (tokens, top_k, hidden), x.dtype if x.dtype == torch.bfloat16 else torch.float32, down_bias
     )
-    source = read_input(inner.values, down, second, top_k_index if down.spec.has_input_scale else None)
+    source = read_input(inner.data, down, second, top_k_index if down.spec.has_input_scale else None)
     plan = make_plan(down.spec, x.dtype, target, second, schedules[1])
     run(
         plan,
@@ -120,6 +121,5 @@ def fused_moe(
         experts,
     )
 
-    out = output(x, (tokens, hidden), None)
-    add_up(parts.values, out, routing=(top_k_index, None if weight_on_input else top_k_weights, experts))
-    return out.values
+    weighting = Weighting(None if weight_on_input else numbers(top_k_weights), None, ids, experts)
+    return add_up(parts.data, output(x, (tokens, hidden), None), by=weighting)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qmoe_kernels.quantizers.rounding import largest_element
-from qmoe_kernels.schemes import Element, ScaleCode, Scheme, Shift
+from qmoe_kernels.schemes import MXFP4, Element, ScaleCode, Scheme, Shift
 from qmoe_kernels.triton import codes, paired, plain
 from qmoe_kernels.triton.launch import Constant
 from qmoe_kernels.triton.target import Target
@@ -31,7 +31,7 @@ _ONE_BLOCK = 1 << 30
 class Operand(NamedTuple):
     """Matrices [..., rows, columns]. `width` counts a row's stored items, and `outer` scales whole rows.
 
-    In the paired layout a stride counts records, and `column_stride` is the stride of a step.
+    In the paired layout a stride counts steps of one band, and a row stride is that of a band.
     """
 
     codes: Tensor
@@ -54,9 +54,13 @@ class Format(Constant):
         read: gives one step of some rows as floats of the dtype `work`.
         decode: the element code's decoder, for this layout.
         depth: the columns in a step. `ragged` says that the last step is partial.
+        as_fp8: codes are loaded as FP8, without which they would pass through registers on their way.
         group: the columns of a step that share a scale.
         block_rows, block_steps: the rows and the steps that share their scales.
         late: `read` leaves the scales, one to a row, to be applied to the product.
+        carrier, unit, bias, gain: a paired code is laid into a float of the dtype `carrier`, and is worth
+            `(float * unit) * gain - bias`. The gain is left for the sums. `folded` scales include the unit.
+        pair_scales: decodes two byte scales at once.
         encode, encode_scale, largest, has_outer: how activations are quantized to this format.
     """
 
@@ -68,6 +72,7 @@ class Format(Constant):
     depth: int = STEP
     ragged: bool = False
     packing: int = 1
+    as_fp8: bool = False
 
     decode_scale: Any = None
     scale_dtype: tl.dtype = tl.float32
@@ -79,6 +84,9 @@ class Format(Constant):
     carrier: tl.dtype = tl.float16
     unit: float = 1.0
     bias: float = 0.0
+    gain: float = 1.0
+    folded: bool = False
+    pair_scales: Any = None
     low_bits: int = 0
     has_zero: bool = False
     has_offset: bool = False
@@ -120,11 +128,21 @@ _SCALES = {
     ScaleCode.E4M3: (codes.decode_e4m3, codes.encode_e4m3_scale),
     ScaleCode.E8M0: (codes.decode_e8m0, codes.encode_e8m0_scale),
 }
+_PAIR_SCALES = {ScaleCode.E4M3: paired.pair_e4m3, ScaleCode.E8M0: paired.pair_e8m0}
 
 
 def field_widths(bits: int) -> list[int]:
     """The paired layout cuts a code into fields whose widths are powers of two, low bits first."""
     return [width for width in (8, 4, 2, 1) if bits & width]
+
+
+def is_lifted(scheme: Scheme) -> bool:
+    """Whether the paired layout raises each row's scales, so that they carry the codes' unit.
+
+    That saves one product in two. The row scale undoes it. Only a block that is 2^127 times smaller than
+    the largest in its row can underflow.
+    """
+    return scheme == MXFP4
 
 
 def paired_grid(scheme: Scheme, scale_dtype: torch.dtype) -> tuple[int, int]:
@@ -139,7 +157,12 @@ def paired_grid(scheme: Scheme, scale_dtype: torch.dtype) -> tuple[int, int]:
 
 @functools.cache
 def plain_format(
-    scheme: Scheme, width: int, target: Target, work: torch.dtype = torch.float32, depth: int = STEP
+    scheme: Scheme,
+    width: int,
+    target: Target,
+    work: torch.dtype = torch.float32,
+    depth: int = STEP,
+    as_fp8: bool = False,
 ) -> Format:
     element, (decode_scale, encode_scale) = _ELEMENTS[scheme.element], _SCALES[scheme.scale_code]
     return Format(
@@ -151,6 +174,7 @@ def plain_format(
         depth,
         ragged=width % depth != 0,
         packing=2 if scheme.bits == 4 else 1,
+        as_fp8=as_fp8 and scheme.element is Element.E4M3 and not target.has_fnuz,
         decode_scale=decode_scale,
         scale_dtype=tl.float32 if scheme.scale_code is ScaleCode.FLOAT else tl.uint8,
         group=math.gcd(scheme.block_k, STEP),
@@ -169,12 +193,16 @@ def paired_format(
 ) -> Format:
     element = _ELEMENTS[scheme.element]
     carrier = tl.bfloat16 if work == torch.bfloat16 or scheme.element is Element.E2M1 else tl.float16
-    unit, bias = 1.0, 0.0
+    pair_scales = _PAIR_SCALES.get(scheme.scale_code) if work == torch.bfloat16 else None
+    carried = pair_scales is paired.pair_e4m3
+    bias = 2.0 ** (scheme.bits - 1) if scheme.shift is Shift.SYMMETRIC else 0.0
+    # The gain keeps the unit, or the largest folded scale, within bfloat16's range.
     if element.exponent_bias is not None:
-        unit = 2.0 ** (carrier.exponent_bias - element.exponent_bias)
+        worth, gain = 2.0 ** (carrier.exponent_bias - element.exponent_bias), 256.0 if carried else 1.0
+    elif carrier == tl.bfloat16:
+        worth, gain = 2.0**133, 64.0
     else:
-        bias = 2.0**carrier.fp_mantissa_width * (-1 if scheme.bits > carrier.fp_mantissa_width else 1)
-        bias += 2 ** (scheme.bits - 1) if scheme.shift is Shift.SYMMETRIC else 0
+        worth, gain, bias = 1.0, 1.0, bias + 1024
     group, block_steps = paired_grid(scheme, scale_dtype)
     return replace(
         plain_format(scheme, STEP, target, work),
@@ -185,7 +213,10 @@ def paired_format(
         block_steps=block_steps,
         late=late,
         carrier=carrier,
-        unit=unit,
+        unit=worth / gain,
+        gain=gain,
+        folded=carried or is_lifted(scheme),
+        pair_scales=pair_scales,
         bias=bias,
         low_bits=field_widths(scheme.bits)[0],
         has_zero=scheme.shift is Shift.ZERO_POINT,

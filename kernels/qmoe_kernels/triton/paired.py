@@ -2,8 +2,11 @@
 
 K is cut into steps of 128. One row's step is a few 32-bit words, each holding pairs of neighbouring codes
 16 bits apart, because that is how a tensor core wants them in a register. Shifting a word brings up the
-pair 16 or more columns along, which the same thread needs. So no value ever moves between threads.
+pair 8 or more columns along, which the same thread needs. So no value ever moves between threads.
 `layout.py` writes the layout.
+
+No code is converted: its bits are laid into a 16-bit float, most often a subnormal one, where they are
+worth the code's value over some power of two, the unit.
 """
 
 import triton.language as tl
@@ -11,9 +14,14 @@ import triton.language as tl
 from qmoe_kernels.triton.intrinsics import convert, fma, mask
 from qmoe_kernels.triton.launch import device_function
 
+BAND = tl.constexpr(8)
+"""The rows whose records for one step lie together."""
+
+BOTH = tl.constexpr(0x10001)
+
 
 @device_function
-def _concatenate(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+def concatenate(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
 
 
@@ -31,122 +39,161 @@ def spread(per_group: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @device_function
-def _load_words(records: tl.tensor, offset: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """One field's words. Each thread's are stored side by side, so that it takes them in one load."""
-    words = tl.load(records[:, None] + tl.arange(0, 4 * BITS)[None, :] + offset).to(tl.uint32, bitcast=True)
-    return words.reshape(words.shape[0], 4, BITS).permute(0, 2, 1).reshape(words.shape)
-
-
-@device_function
-def _load_pairs(records: tl.tensor, offset: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """[rows, 64] words with a pair of codes at bits 0 and 16, and other codes above them."""
-    pairs = _load_words(records, offset, BITS)
-    for level in tl.static_range(4):
-        if BITS << level < 16:
-            pairs = _concatenate(pairs, pairs >> (BITS << level))
-    return pairs
-
-
-@device_function
-def _as_floats(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _halves(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
 
 
 @device_function
-def _constant(like: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
-    return convert(tl.full((1, 1), VALUE, tl.float32), like.dtype).broadcast_to(like.shape)
-
-
-# A decoder gives [rows, 128] floats of the dtype `W.carrier`. A code's value is `float * W.unit - W.bias`.
+def _constant(like: tl.tensor, VALUE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    return convert(tl.full((1, 1), VALUE, tl.float32), DTYPE).broadcast_to(like.shape)
 
 
 @device_function
-def decode_uint(records: tl.tensor, offset: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    """A code laid into the mantissa of 128 (bfloat16) or 1024 (float16) is added to that number."""
-    BOTH: tl.constexpr = 0x10001
-    BASE: tl.constexpr = (0x4300 if W.carrier == tl.bfloat16 else 0x6400) * BOTH
-    pairs = _load_pairs(records, offset, W.low_bits)
-    if W.bits > W.carrier.fp_mantissa_width:
-        # Eight bits overflow bfloat16's mantissa. The top one chooses between adding -256 and -128.
-        low = _as_floats(mask(pairs, 0x7F * BOTH, BASE, W.target), W.carrier)
-        high = _as_floats(mask(pairs, 0x80 * BOTH, 0xC380 * BOTH, W.target), W.carrier)
-        values = fma(low, _constant(low, 1.0), high)
+def _times(values: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    return fma(values, _constant(values, FACTOR, values.dtype), _constant(values, 0.0, values.dtype))
+
+
+@device_function
+def _records(start: tl.tensor, rows: tl.tensor, band_stride: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
+    return start + (rows // BAND * band_stride * BAND + rows % BAND) * WORDS
+
+
+@device_function
+def _load(records: tl.tensor, step: tl.tensor, COUNT: tl.constexpr, WORDS: tl.constexpr) -> tl.tensor:
+    """The first `COUNT` words of one step's records, which have `WORDS` each."""
+    pointers = records[:, None] + tl.arange(0, COUNT)[None, :] + tl.cast(step, tl.int64) * (BAND * WORDS)
+    return tl.load(pointers).to(tl.uint32, bitcast=True)
+
+
+@device_function
+def _load_field(records: tl.tensor, step: tl.tensor, BITS: tl.constexpr, W: tl.constexpr) -> tl.tensor:
+    """Each thread's words are stored side by side, so that it takes them in one load."""
+    words = _load(records, step, 4 * BITS, 4 * W.bits)
+    return words.reshape(words.shape[0], 4, BITS).permute(0, 2, 1).reshape(words.shape)
+
+
+@device_function
+def _shift_down(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Copies of the words, with each `BITS`-wide code in turn at the bottom of its half."""
+    for level in tl.static_range(4):
+        if 8 >> level >= BITS:
+            words = concatenate(words, words >> (8 >> level))
+    return words
+
+
+# A decoder gives one step as [rows, 128] floats, and their units.
+
+
+@device_function
+def decode_uint(records: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tuple:
+    """Bfloat16 is linear in its low eight bits. A float16's mantissa adds to 1024, which `W.bias` undoes."""
+    words = _load_field(records, step, W.low_bits, W)
+    if W.bits == 4 and W.carrier == tl.bfloat16:
+        # The upper nibble can stay where it is, at a smaller unit.
+        pairs = _shift_down(words, 8)
+        low = _halves(mask(pairs, 0x0F * BOTH, 0, W.target), W.carrier)
+        values = concatenate(low, _halves(mask(pairs, 0xF0 * BOTH, 0, W.target), W.carrier))
+        units = concatenate(_constant(low, W.unit, W.work), _constant(low, W.unit / 16, W.work))
     else:
-        pairs = mask(pairs, (2**W.low_bits - 1) * BOTH, BASE, W.target)
+        BASE: tl.constexpr = 0x6400 if W.carrier == tl.float16 else 0
+        pairs = mask(_shift_down(words, W.low_bits), (2**W.low_bits - 1) * BOTH, BASE * BOTH, W.target)
         if W.bits > W.low_bits:
-            high = _load_pairs(records + 4 * W.low_bits, offset, W.bits - W.low_bits)
+            REST: tl.constexpr = W.bits - W.low_bits
+            high = _shift_down(_load_field(records + 4 * W.low_bits, step, REST, W), REST)
             pairs |= high << W.low_bits & (2**W.bits - 2**W.low_bits) * BOTH
-        values = _as_floats(pairs, W.carrier)
-    return values
+        values = _halves(pairs, W.carrier)
+        units = _constant(values, W.unit, W.work)
+    return values, units
 
 
 @device_function
-def decode_e4m3(records: tl.tensor, offset: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    """Exponent and mantissa go to the low end of the carrier's exponent, so subnormals need no case."""
-    words = _load_words(records, offset, 8)
-    pairs = _concatenate(words << 8, words)
+def _e4m3_floats(pairs: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """From the top byte of each half. The exponent goes to the low end of the carrier's."""
     DOWN: tl.constexpr = 4 if W.carrier == tl.bfloat16 else 1
-    sizes = mask(pairs >> DOWN, 0x7F007F00 >> DOWN, 0, W.target)
-    return _as_floats(pairs & 0x80008000 | sizes, W.carrier)
-
-
-@device_function
-def decode_e2m1(records: tl.tensor, offset: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    """As for E4M3. The bits of three codes in four are stored where one shift puts them in a bfloat16."""
-    FIELDS: tl.constexpr = 0x81C081C0
-    words = _load_words(records, offset, 4)
-    last = words << 1 & 0x80008000 | mask(words >> 3, 0x01800180, 0, W.target) | words >> 7 & 0x00400040
-    first = mask(_concatenate(words, words << 3), FIELDS, 0, W.target)
-    return _as_floats(
-        _concatenate(first, _concatenate(mask(words << 6, FIELDS, 0, W.target), last)), W.carrier
+    return _halves(
+        pairs & 0x8000 * BOTH | mask(pairs >> DOWN, (0x7F00 >> DOWN) * BOTH, 0, W.target), W.carrier
     )
 
 
 @device_function
-def _load_entries(
-    w: tl.tuple, matrix: tl.tensor, rows: tl.tensor, step: tl.tensor, W: tl.constexpr
-) -> tl.tensor:
-    """The words that hold a step's scales, each followed by its offset or zero point if it has one."""
-    blocks = matrix * w.scale_matrix_stride + rows // W.block_rows
-    pointers = w.scales + blocks[:, None] * W.scale_words + tl.arange(0, W.scale_words)[None, :]
-    offset = tl.cast(step // W.block_steps, tl.int64) * w.scale_column_stride * W.scale_words
-    return tl.load(pointers + offset).to(tl.uint32, bitcast=True)
+def decode_e4m3(records: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tuple:
+    words = _load_field(records, step, 8, W)
+    values = _e4m3_floats(concatenate(words << 8, words), W)
+    return values, _constant(values, W.unit, W.work)
 
 
 @device_function
-def _split_entries(words: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    if W.scale_dtype != tl.float32:
-        words = interleave(words.to(tl.uint16), (words >> 16).to(tl.uint16))
-    if W.scale_dtype == tl.uint8:
-        words = interleave(words.to(tl.uint8), (words >> 8).to(tl.uint8))
-    return words
+def decode_e2m1(records: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tuple:
+    """Three codes in four are stored where a rotation puts them in a bfloat16. A product gathers the last."""
+    words = _load_field(records, step, 4, W)
+    gathered = mask(words, 0x1B * BOTH, 0, W.target) * 0x1084
+    pairs = concatenate(
+        concatenate(words, words >> 3 | words << 29), concatenate(words >> 6 | words << 26, gathered)
+    )
+    values = _halves(mask(pairs, 0x81C0 * BOTH, 0, W.target), W.carrier)
+    return values, _constant(values, W.unit, W.work)
+
+
+# These decode the top byte of each half as a bfloat16 scale.
 
 
 @device_function
-def _entry_value(entries: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    values = entries.to(W.scale_dtype, bitcast=True)
-    return values if W.scale_dtype == W.work else convert(W.decode_scale(values), W.work)
+def pair_e8m0(pairs: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    bits = _halves(mask(pairs >> 1, 0x7F80 * BOTH, 0, W.target), tl.uint16)
+    if not W.folded:
+        bits = tl.maximum(bits, tl.full(bits.shape, 0x40, tl.uint16))
+    return bits.to(tl.bfloat16, bitcast=True)
+
+
+@device_function
+def pair_e4m3(pairs: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """These scales have so small a range that they can carry the codes' unit, which saves a product."""
+    return _times(_times(_e4m3_floats(pairs, W), 2.0**120), W.unit)
+
+
+@device_function
+def _scales_and_shifts(words: tl.tensor, W: tl.constexpr) -> tuple:
+    """A step's scales [rows, groups] as floats, and their offsets or zero points as stored."""
+    shifts = words
+    if W.pair_scales is not None:
+        scales = interleave(W.pair_scales(words << 8, W), W.pair_scales(words, W))
+    else:
+        scales = words if W.scale_dtype == tl.float32 else _halves(words, tl.uint16)
+        if W.scale_dtype == tl.uint8:
+            scales = interleave(scales.to(tl.uint8), (scales >> 8).to(tl.uint8))
+        if W.entries == 2:
+            scales, shifts = scales.reshape(scales.shape[0], scales.shape[1] // 2, 2).split()
+        scales = scales.to(W.scale_dtype, bitcast=True)
+        if W.scale_dtype != W.work or W.late:
+            scales = W.decode_scale(scales)
+    return scales, shifts
 
 
 @device_function
 def read(w: tl.tuple, matrix: tl.tensor, rows: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tuple:
-    """One step of `rows` as [rows, 128] in the dtype `W.work`, and the scales [rows, 1] if they are late."""
-    records = w.codes + (matrix * w.matrix_stride + rows) * (4 * W.bits)
-    values = convert(W.decode(records, tl.cast(step, tl.int64) * w.column_stride * (4 * W.bits), W), W.work)
-    less, plus, scales = _constant(values, -W.bias), _constant(values, 0.0), 1.0
+    """One step of `rows` over `W.gain`, as [rows, 128] of `W.work`; and scales [rows, 1] if they are late."""
+    records = _records(
+        w.codes + matrix * w.matrix_stride * (BAND * 4 * W.bits), rows, w.row_stride, 4 * W.bits
+    )
+    values, units = W.decode(records, step, W)
+    values = convert(values, W.work)
+    less, plus, late = _constant(values, -W.bias / W.gain, W.work), _constant(values, 0.0, W.work), 1.0
     if W.scaled:
-        entries = _split_entries(_load_entries(w, matrix, rows, step, W), W)
-        if W.entries == 2:
-            entries, shifts = entries.reshape(entries.shape[0], entries.shape[1] // 2, 2).split()
+        start = w.scales + matrix * w.scale_matrix_stride * (BAND * W.scale_words)
+        records = _records(start, rows // W.block_rows, w.scale_row_stride, W.scale_words)
+        scales, shifts = _scales_and_shifts(
+            _load(records, step // W.block_steps, W.scale_words, W.scale_words), W
+        )
         if W.has_zero:
-            less = spread(convert(-W.bias - shifts.to(tl.float32), W.work), 128)
+            less = spread(convert((shifts.to(tl.float32) + W.bias) * (-1.0 / W.gain), W.work), 128)
         if W.has_offset:
-            plus = spread(_entry_value(shifts, W), 128)
-    values = fma(values, _constant(values, W.unit), less)
+            offsets = convert(shifts.to(W.scale_dtype, bitcast=True), W.work)
+            plus = spread(offsets if W.gain == 1 else _times(offsets, 1.0 / W.gain), 128)
+    if not W.folded:
+        values = fma(values, units, less)
     if W.late:
-        if entries.shape[1] == 2:
-            entries, _ = entries.split()
-        scales = W.decode_scale(entries.to(W.scale_dtype, bitcast=True)).reshape(entries.shape[0], 1)
+        # A lone 16-bit scale is stored twice.
+        late = scales if scales.shape[1] == 1 else scales.split()[0][:, None]
     elif W.scaled:
-        values = fma(values, spread(_entry_value(entries, W), 128), plus)
-    return values, scales
+        values = fma(values, spread(scales, 128), plus)
+    return values, late

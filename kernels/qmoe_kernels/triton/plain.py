@@ -17,7 +17,8 @@ def load_codes(
     """One step of `rows`, as stored. Rows that are not `live`, and columns past the end, are zero."""
     COUNT: tl.constexpr = A.depth // A.packing
     columns = tl.arange(0, COUNT)
-    starts = a.codes + matrix * a.matrix_stride + rows.to(tl.int64) * a.row_stride
+    codes = a.codes.to(tl.pointer_type(tl.float8e4nv)) if A.as_fp8 else a.codes
+    starts = codes + matrix * a.matrix_stride + rows.to(tl.int64) * a.row_stride
     pointers = starts[:, None] + columns.to(tl.int64)[None, :] * a.column_stride
     wanted = None if live is None else live[:, None]
     if A.ragged:
@@ -57,6 +58,7 @@ def load_scales(
 @device_function
 def decode(codes: tl.tensor, A: tl.constexpr) -> tl.tensor:
     """Stored codes -> float32 [rows, depth], not scaled."""
+    codes = codes.to(tl.uint8, bitcast=True)
     return A.decode(interleave(codes, codes >> 4) if A.packing == 2 else codes)
 
 

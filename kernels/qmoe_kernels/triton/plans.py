@@ -16,7 +16,7 @@ from qmoe_kernels.triton import steps
 from qmoe_kernels.triton.gates import gate_of
 from qmoe_kernels.triton.kernel import Plan
 from qmoe_kernels.triton.launch import device_function
-from qmoe_kernels.triton.layout import is_plain
+from qmoe_kernels.triton.layout import has_outer, is_plain
 from qmoe_kernels.triton.operands import STEP, Format, paired_format, plain_format
 from qmoe_kernels.triton.target import Target
 
@@ -77,7 +77,7 @@ def _weight_only(
         ScaleCode.NONE: True,
         ScaleCode.FLOAT: spec.scale_dtype == dtype and scheme.element is Element.UINT,
         ScaleCode.E4M3: scheme.element is Element.E2M1,
-        ScaleCode.E8M0: dtype == torch.bfloat16,
+        ScaleCode.E8M0: dtype == torch.bfloat16 and scheme.element is not Element.UINT,
     }[scheme.scale_code]
     can_wait = (
         scheme.scale_code is ScaleCode.FLOAT
@@ -85,7 +85,7 @@ def _weight_only(
         and scheme.shift is not Shift.OFFSET
     )
     late = not exact and can_wait and not transposed and dtype != torch.float32
-    if is_plain(spec) or not (exact or late) or (transposed and spec.has_row_scale):
+    if is_plain(spec) or not (exact or late) or (transposed and has_outer(spec)):
         return decoded_format(spec, target), dtype if dtype == torch.bfloat16 else torch.float32
     in_pairs = target.capability and (dtype == torch.bfloat16 or scheme.element is not Element.E2M1)
     return paired_format(scheme, spec.scale_dtype, target, dtype if in_pairs else torch.float32, late), dtype
@@ -96,13 +96,14 @@ def _operands(spec: WeightSpec, dtype: torch.dtype, target: Target, transposed: 
     """The part of a plan that follows from the operands' formats."""
     rows, width = spec.shape[-2:]
     if spec.quantize_input and spec.input_scheme is not None and not transposed:
-        inputs = plain_format(spec.input_scheme, width, target)
+        native = is_native(spec.scheme, target)
+        inputs = plain_format(spec.input_scheme, width, target, as_fp8=native)
         return Plan(
             inputs if coded else plain_format(FLOAT, width, target),
-            plain_format(spec.scheme, width, target),
+            plain_format(spec.scheme, width, target, as_fp8=native),
             None if coded else inputs,
             quantized_step(spec.scheme, spec.input_scheme),
-            is_native(spec.scheme, target),
+            native,
         )
     if spec.scheme.is_float and not transposed:
         work = dtype if dtype == spec.scale_dtype else torch.float32
@@ -168,13 +169,17 @@ def make_plan(
     fixed = transposed or plan.step is steps.block_scaled
     channels = 64 if (tiling.narrow or _tallest(plan) == 16) and not fixed else 128
     # Longer passes spread the loop's bookkeeping over more weights.
-    packed = plan.step is steps.decoded and plan.w.work != tl.float32 and 0 < plan.w.bits <= 4
-    unroll = 2 if packed and tiling.rows == 16 and triton.cdiv(spec.shape[-1], STEP) % 2 == 0 else 1
-    warps = 8 if tiling.rows == MOST_ROWS or (plan.w.work == tl.float32 and tiling.rows > 32) else 4
+    light = plan.step is steps.decoded and plan.w.work != tl.float32 and 0 < plan.w.bits <= 4
+    if light and tiling.rows == 16 and not plan.w.late:
+        plan = replace(plan, x=plain_format(FLOAT, spec.shape[-1], target, dtype, 2 * STEP))
+    unpacks_wide = plan.w.work == tl.float32 and not plan.native
+    warps = 8 if tiling.rows == MOST_ROWS or (unpacks_wide and tiling.rows > 32) else 4
+    ragged = spec.shape[-1 if transposed else -2] % channels != 0
+    one_scale = not plan.w.scaled or (plan.w.block_rows % channels == 0 and not (ragged and activation))
 
     weight_bits = plan.w.bits + 1 if plan.w.bits else 8 * spec.scale_dtype.itemsize
     input_bits = plan.x.bits + 1 if plan.x.bits else 8 * dtype.itemsize
-    stage = (channels * weight_bits + tiling.rows * input_bits) * plan.x.depth * unroll // 8
+    stage = (channels * weight_bits + tiling.rows * input_bits) * plan.x.depth // 8
     # Decoding waits on memory, which several blocks on one processor hide best.
     budget = target.shared_memory // (3 if tiling.rows <= 32 else 2)
     return replace(
@@ -182,7 +187,8 @@ def make_plan(
         schedule=schedule,
         rows=tiling.rows,
         channels=channels,
-        unroll=unroll,
+        ragged=ragged,
+        swapped=plan.step is steps.fp8 and tiling.rows >= 64 and one_scale,
         splits=tiling.splits,
         pairs=tiling.pairs,
         matrices=max(triton.next_power_of_2(spec.shape[0]), 64) if tiling.pairs else 0,

@@ -37,7 +37,7 @@ def _read_rows(
     rows = here if ids is None else load_integers(ids, here, here < count)
     if ids is not None:
         tl.device_assert((here >= count) | (rows >= 0) & (rows < height), "a token id is out of range")
-    rows = tl.minimum(tl.maximum(rows, 0), height - 1)
+    rows = tl.minimum(tl.maximum(rows, 0), height - 1).to(tl.int64)
     values, _ = W.read(w, matrix, rows, step, W)
     if w.outer is not None:
         values *= tl.load(w.outer + matrix * height + rows)[:, None]

@@ -106,7 +106,7 @@ class Pairs(NamedTuple):
 def scanned(
     route: tl.tuple, slot: tl.tensor, first: tl.tensor, rows: tl.tensor, groups: tl.tensor, P: tl.constexpr
 ) -> tuple:
-    """Few pairs need no sort: each block looks through all the ids. A slot's `first` block notes the result."""
+    """Few pairs need no sort: every block looks through the ids. A slot's `first` one notes the result."""
     positions = tl.arange(0, P.pairs)
     ids = load_integers(route.ids, positions, positions < rows)
     routed = (ids >= 0) & (ids < route.matrices)
@@ -116,8 +116,8 @@ def scanned(
     matrix, tile = tl.sum(earlier.to(tl.int32), 0), slot - tl.sum(tl.where(earlier, tiles, 0), 0)
     # The pair of rank r comes after every position that has seen at most r of the matrix's pairs.
     seen = tl.cumsum((routed & (ids == matrix)).to(tl.int32), 0)
-    ranks = tile * P.rows + tl.arange(0, P.rows)
-    pairs = tl.sum((seen[None, :] <= ranks[:, None]).to(tl.int32), 1)
+    ranks = tl.maximum(seen - tile * P.rows, 0)
+    pairs = tl.cumsum(tl.histogram(ranks % P.rows, P.rows, ranks < P.rows), 0)
     live = pairs < rows
     entry = route.table + slot * (P.rows + 1)
     tl.store(entry, matrix, first)

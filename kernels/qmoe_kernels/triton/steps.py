@@ -1,7 +1,8 @@
 """One pass of the main loop: add a step of K to the sums [channels, rows].
 
-The weight is always the left operand. Tensor cores take that one from registers, where it was decoded,
-and need only 16 columns of the right one, so few tokens waste little.
+The weight is the left operand. Tensor cores take that one from registers, where it was decoded, and need
+only 16 columns of the right one, so few tokens waste little. Tall FP8 tiles swap the two, which leaves
+each thread two tokens' scales to load.
 """
 
 import triton.language as tl
@@ -9,6 +10,7 @@ import triton.language as tl
 from qmoe_kernels.triton import inputs, plain
 from qmoe_kernels.triton.intrinsics import PORTABLE, convert, dot
 from qmoe_kernels.triton.launch import device_function
+from qmoe_kernels.triton.paired import concatenate
 
 
 @device_function
@@ -22,7 +24,11 @@ def decoded(
     P: tl.constexpr,
 ) -> tl.tensor:
     """Float activations against weights decoded to the same dtype."""
-    weights, scales = P.w.read(w, tile.matrix, tile.channels, step, P.w)
+    weights, scales = P.w.read(w, tile.matrix, tile.channels, step * (P.x.depth // P.w.depth), P.w)
+    if P.x.depth > P.w.depth:
+        # Past the end of K the activations are zero, so any step of the weight will do.
+        second = tl.minimum(2 * step + 1, (w.width - 1) // P.w.depth) if P.x.ragged else 2 * step + 1
+        weights = concatenate(weights, P.w.read(w, tile.matrix, tile.channels, second, P.w)[0])
     values, _ = inputs.read(x, rows, step, P.x, None)
     weights, values = convert(weights, P.x.work), convert(values, P.x.work).T
     if P.w.late:
@@ -43,7 +49,7 @@ def transposed(
     P: tl.constexpr,
 ) -> tl.tensor:
     """`x @ w`: the block keeps one step of the weight's columns and walks down its rows."""
-    inner = tl.minimum(step * P.x.depth + tl.arange(0, P.x.depth), x.rows.width - 1)
+    inner = tl.minimum(step * P.x.depth + tl.arange(0, P.x.depth), x.rows.width - 1).to(tl.int64)
     weights, _ = P.w.read(w, tile.matrix, inner, tile.index, P.w)
     if w.outer is not None:
         weights *= tl.load(w.outer + tile.matrix * x.rows.width + inner)[:, None]
@@ -52,12 +58,28 @@ def transposed(
 
 
 @device_function
-def _as_fp8(codes: tl.tensor, TARGET: tl.constexpr) -> tl.tensor:
-    if TARGET.has_fnuz:
+def _as_fp8(codes: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """Devices without FP8 get float16, which holds every code."""
+    if W.target.has_fnuz:
         values = tl.where(codes == 0x80, 0, codes).to(tl.float8e4b8, bitcast=True)
-    else:
+    elif W.target.has_fp8:
         values = codes.to(tl.float8e4nv, bitcast=True)
+    else:
+        values = W.decode(codes).to(tl.float16)
     return values
+
+
+@device_function
+def _weight_scales(w: tl.tuple, tile: tl.tuple, step: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    if P.swapped:
+        first = tile.index * P.columns + tl.arange(0, 1)
+        scales = plain.load_scales(w, tile.matrix, first, step, P.w)
+        if P.gated:
+            up = plain.load_scales(w, tile.matrix, first + tile.width, step, P.w)
+            scales = tl.where(tl.arange(0, P.channels)[:, None] % 16 < 8, scales, up)
+    else:
+        scales = plain.load_scales(w, tile.matrix, tile.channels, step, P.w)
+    return scales
 
 
 @device_function
@@ -73,16 +95,16 @@ def fp8(
     """E4M3 on both sides. Each step has a fresh accumulator, because FP8 tensor cores add with few bits."""
     weights = plain.load_codes(w, tile.matrix, tile.channels, None, step, P.w)
     values, scales = inputs.read(x, rows, step, P.x, P.quantize)
-    if P.target.has_fp8:
-        part = tl.dot(_as_fp8(weights, P.target), _as_fp8(values, P.target).T, max_num_imprecise_acc=128)
-    else:
-        weights, values = plain.decode(weights, P.w).to(tl.float16), plain.decode(values, P.w).to(tl.float16)
-        part = tl.dot(weights, values.T)
     factor = 4.0 if P.target.has_fnuz else 1.0
     if P.coded.scaled:
-        factor *= scales.reshape(1, P.rows)
+        factor *= scales.T
     if P.w.scaled:
-        factor *= plain.load_scales(w, tile.matrix, tile.channels, step, P.w)
+        factor *= _weight_scales(w, tile, step, P)
+    weights, values = _as_fp8(weights, P.w), _as_fp8(values, P.w)
+    if P.swapped:
+        part = tl.dot(values, weights.T, max_num_imprecise_acc=128).T
+    else:
+        part = tl.dot(weights, values.T, max_num_imprecise_acc=128)
     return sums + part * factor
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 
 from qmoe_kernels.packed import PackedWeight, WeightSpec
+from qmoe_kernels.schemes import NVFP4
 from qmoe_kernels.tensor import QuantizedTensor
 from qmoe_kernels.triton import vendor
 from qmoe_kernels.triton.launch import INTERPRETED, target_of
@@ -36,7 +37,10 @@ def matmul_token_counts(weight: PackedWeight, dtype: torch.dtype) -> list[int]:
     """Past the limit, tiles are as tall as they get and fill the device."""
     target = target_of(weight.device)
     limit = max(MOST_ROWS, 32 * target.processors)
-    return _distinct(lambda tokens: dense_tiling(weight.spec, dtype, target, tokens), limit)
+    counts = _distinct(lambda tokens: dense_tiling(weight.spec, dtype, target, tokens), limit)
+    return (
+        [*counts, vendor.MANY_ROWS] if weight.spec.quantize_input and weight.spec.scheme == NVFP4 else counts
+    )
 
 
 def moe_token_counts(

@@ -68,7 +68,7 @@ def query(index: int) -> Target:
         return Target(name, TARGETS.get(name, TARGETS["gfx942"]).shared_memory, found.multi_processor_count)
     if found.major < 8:
         raise QmoeError(
-            f"the GPU kernels need compute capability 8.0 or later; {found.name} has {found.major}.{found.minor}"
+            f"the kernels need compute capability 8.0 or later; {found.name} has {found.major}.{found.minor}"
         )
     name = f"sm{found.major}{found.minor}"
     return Target(name, found.shared_memory_per_block_optin, found.multi_processor_count)

@@ -4,10 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qmoe_kernels.coded import Coded
 from qmoe_kernels.options import Options, is_batch_invariant
 from qmoe_kernels.packed import WeightSpec
-from qmoe_kernels.schemes import NVFP4, Scheme
+from qmoe_kernels.schemes import NVFP4
 from qmoe_kernels.triton.launch import aligned
+from qmoe_kernels.triton.sums import rescale
 from qmoe_kernels.triton.target import Target
 
 MANY_ROWS = 256
@@ -48,19 +50,21 @@ def grouped_matmul(x: Tensor, weight: Tensor, offsets: Tensor, options: Options)
     return out.masked_fill_((rows < offsets[0]) | (rows >= offsets[-1]), 0)
 
 
-def suits_nvfp4(a: Tensor, b: Tensor, scheme: Scheme, target: Target) -> bool:
-    """a and b are rows of codes."""
+def suits_nvfp4(x: Tensor, spec: WeightSpec, options: Options, target: Target) -> bool:
+    """Only for a bfloat16 result, since that is what cuBLASLt rounds to."""
+    rows, width = spec.shape[-2:]
+    both = spec.quantize_input and spec.scheme == spec.input_scheme == NVFP4
     fits = (
-        len(a) >= MANY_ROWS
-        and a.shape[1] % 32 == len(b) % 16 == 0
-        and a.is_contiguous()
-        and b.is_contiguous()
+        len(x) >= MANY_ROWS and rows % 16 == width % 64 == 0 and (options.dtype or x.dtype) == torch.bfloat16
     )
-    return scheme == NVFP4 and target.has_nvfp4 and fits and _allowed(a)
+    return both and fits and target.has_nvfp4 and _allowed(x)
 
 
-def nvfp4_matmul(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tensor:
-    """In bfloat16, which has the range for sums that still lack their tensor-wide scale."""
-    left, right = (aligned(codes).view(torch.float4_e2m1fn_x2) for codes in (a, b))
-    scales = (aligned(tiled).view(torch.float8_e4m3fn).flatten() for tiled in (a_scales, b_scales))
-    return torch._scaled_mm(left, right.T, *scales, out_dtype=torch.bfloat16)
+def nvfp4_matmul(a: Coded, b: Coded, bias: Tensor | None, options: Options) -> Tensor:
+    """The outer scales, the bias and the epilogue follow in one pass."""
+    left, right = (aligned(part.codes).view(torch.float4_e2m1fn_x2) for part in (a, b))
+    scales = (
+        aligned(part.scales).view(torch.float8_e4m3fn).flatten() for part in (a, b) if part.scales is not None
+    )
+    sums = torch._scaled_mm(left, right.T, *scales, out_dtype=torch.bfloat16)
+    return rescale(sums, a.row_scale, b.row_scale, bias, options)

@@ -1,0 +1,141 @@
+"""`batched_matmul` and `block_scaled_matmul`: both operands are quantized. They have no gradients."""
+
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from qmoe_kernels.backend import default_backend, get_library
+from qmoe_kernels.coded import BLOCK_SCALED, FP8_GROUP, INPUT_SCHEMES, Coded
+from qmoe_kernels.errors import QmoeError
+from qmoe_kernels.ops.checks import check_tensor
+from qmoe_kernels.ops.library import define
+from qmoe_kernels.ops.quantize import quantize_activations
+from qmoe_kernels.ops.settings import Settings, applying, call_with
+from qmoe_kernels.scale_layout import tiled_shape
+from qmoe_kernels.schemes import FP8_BLOCK, Element, ScaleCode, Scheme, get_scheme
+from qmoe_kernels.tensor import QuantizedTensor
+
+_CODE_DTYPES = {Element.E4M3: torch.float8_e4m3fn, Element.E2M1: torch.float4_e2m1fn_x2}
+_SCALE_DTYPES = {ScaleCode.E4M3: torch.float8_e4m3fn, ScaleCode.E8M0: torch.float8_e8m0fnu}
+
+
+def batched_matmul(
+    a: Tensor | QuantizedTensor, b: QuantizedTensor, *, transpose_b: bool = True, **settings: Unpack[Settings]
+) -> Tensor:
+    """`a @ b.mT` for a [B, M, K] and b [B, N, K], or `a @ b` for b [B, K, N] if not `transpose_b`.
+
+    b is `fp8-block`. a is FP8 with a scale for each 128 of a row, or floats, which are quantized so. The
+    result has the dtype of those floats, or else bfloat16.
+    """
+    right = _fp8_operand("b", b, FP8_BLOCK)
+    if not transpose_b:
+        right = Coded(right.codes.mT, None if right.scales is None else right.scales.mT)
+    batches, _, width = right.codes.shape
+    if len(a.shape) != 3 or (a.shape[0], a.shape[2]) != (batches, width):
+        raise QmoeError(f"expected a of shape [{batches}, M, {width}], found {list(a.shape)}")
+    if a.device != b.device:
+        raise QmoeError(f"a is on {a.device} but b is on {b.device}")
+    left = quantize_activations(a, FP8_GROUP) if isinstance(a, Tensor) else _fp8_operand("a", a, FP8_GROUP)
+    arguments = (left.codes, left.scales, None, right.codes, right.scales, FP8_GROUP.name)
+    return call_with(_coded_matmul, arguments, settings, a.dtype if isinstance(a, Tensor) else torch.bfloat16)
+
+
+def _fp8_operand(name: str, operand: QuantizedTensor, scheme: Scheme) -> Coded:
+    found = operand.scheme if isinstance(operand, QuantizedTensor) else type(operand).__name__
+    if found != scheme or len(operand.shape) != 3:
+        raise QmoeError(
+            f"expected {name} to be a QuantizedTensor of scheme {scheme} and rank 3, found {found} "
+            f"{list(operand.shape)}; `matmul` takes batches of any weight"
+        )
+    if operand.columns is not None or operand.row_scale is not None:
+        raise QmoeError(f"{name} has reordered columns or row scales, which only `matmul` takes")
+    return Coded.of(operand)
+
+
+def block_scaled_matmul(
+    a: Tensor,
+    b: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    scheme: Scheme | str,
+    *,
+    tensor_scale: Tensor | float | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = True,
+    **settings: Unpack[Settings],
+) -> Tensor:
+    """`a @ b.T * tensor_scale` in `nvfp4`, `mxfp8` or `mxfp4`, as bfloat16 [M, N].
+
+    a and b are codes, [M, bytes] and [N, bytes]. With `transpose_a`, a is [bytes, M]; without `transpose_b`,
+    b is [bytes, N]. Either way, nibbles pair along K, and the scales are those of [M, K] and [N, K] in the 5D
+    layout. `tensor_scale` is one number, or one for each of the M rows.
+    """
+    scheme = get_scheme(scheme)
+    if scheme not in BLOCK_SCALED:
+        raise QmoeError(f"block_scaled_matmul takes {', '.join(map(str, BLOCK_SCALED))}, not {scheme}")
+    if a.ndim != 2 or b.ndim != 2:
+        raise QmoeError(f"expected two matrices, found shapes {list(a.shape)} and {list(b.shape)}")
+    rows, size = a.shape[::-1] if transpose_a else a.shape
+    left = _block_operand("a", a, a_scales, transpose_a, size, scheme, b.device)
+    right = _block_operand("b", b, b_scales, not transpose_b, size, scheme, b.device)
+    if isinstance(tensor_scale, Tensor):
+        tensor_scale = tensor_scale.flatten().expand(rows) if tensor_scale.numel() == 1 else tensor_scale
+        check_tensor("tensor_scale", tensor_scale, (rows,), b.device)
+        tensor_scale = tensor_scale.float()
+    elif tensor_scale is not None:
+        tensor_scale = torch.full((rows,), tensor_scale, dtype=torch.float32, device=b.device)
+    return call_with(_coded_matmul, (*left, tensor_scale, *right, scheme.name), settings, torch.bfloat16)
+
+
+def _block_operand(
+    name: str, codes: Tensor, scales: Tensor, flipped: bool, size: int, scheme: Scheme, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Codes [rows, size] and their scales, as bytes."""
+    rows = codes.shape[1 if flipped else 0]
+    shape = (size, rows) if flipped else (rows, size)
+    check_tensor(name, codes, shape, device, (torch.uint8, _CODE_DTYPES[scheme.element]))
+    tiled = tiled_shape(rows, (size * 8 // scheme.bits + scheme.block_k - 1) // scheme.block_k)
+    check_tensor(f"{name}_scales", scales, tiled, device, (torch.uint8, _SCALE_DTYPES[scheme.scale_code]))
+    codes = codes.view(torch.uint8)
+    return codes.T if flipped else codes, scales.view(torch.uint8)
+
+
+def _kernel(
+    a: Tensor,
+    a_scales: Tensor,
+    row_scale: Tensor | None,
+    b: Tensor,
+    b_scales: Tensor,
+    name: str,
+    dtype: torch.dtype,
+    epilogue: int,
+    dependent_launch: bool,
+    label: str,
+) -> Tensor:
+    scheme, backend = INPUT_SCHEMES[name], default_backend(a.device)
+    with applying(a, dtype, epilogue, dependent_launch, label) as options:
+        if 0 in (*a.shape, *b.shape):
+            return options.finish(_fake(a, a_scales, row_scale, b, b_scales, name, dtype).zero_(), dtype)
+        operands = Coded(a, a_scales, row_scale), Coded(b, b_scales)
+        schemes, width = (
+            (scheme, FP8_BLOCK if scheme == FP8_GROUP else scheme),
+            a.shape[-1] * 8 // scheme.bits,
+        )
+        return get_library(backend).coded_matmul(*operands, schemes, width, options, backend)
+
+
+def _fake(
+    a: Tensor,
+    a_scales: Tensor,
+    row_scale: Tensor | None,
+    b: Tensor,
+    b_scales: Tensor,
+    name: str,
+    dtype: torch.dtype,
+    *_: Any,
+) -> Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=dtype)
+
+
+_coded_matmul = define("coded_matmul", _kernel, _fake)

@@ -1,0 +1,92 @@
+"""The pass that finishes a result: it adds up experts or splits of K, or scales a vendor's sums."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qmoe_kernels.options import DEFAULTS, Options
+from qmoe_kernels.triton.intrinsics import await_inputs, convert
+from qmoe_kernels.triton.kernel import Output
+from qmoe_kernels.triton.launch import aligned, launch, target_of
+from qmoe_kernels.triton.numbers import Numbers, load_floats, load_integers, numbers
+from qmoe_kernels.triton.plans import compiled_epilogue
+
+_COLUMNS = 1024
+
+
+class Weighting(NamedTuple):
+    """A share for each part, and a scale for each column. A part whose id names no matrix is left out."""
+
+    shares: Numbers | None = None
+    scales: Tensor | None = None
+    ids: Numbers | None = None
+    matrices: int = 0
+
+
+_UNWEIGHTED = Weighting()
+
+
+@triton.jit(debug=True)
+def _add_up(
+    parts: tl.tensor,
+    out: tl.tuple,
+    by: tl.tuple,
+    COUNT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    TARGET: tl.constexpr,
+):
+    """Row r is the sum of rows `r * COUNT` onward of `parts`, always in the same order.
+
+    Parts that went to no matrix were never written, and are never read.
+    """
+    await_inputs(TARGET)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < out.width
+    total = tl.full((COLUMNS,), 0.0, tl.float32)
+    known = True
+    for index in tl.static_range(COUNT):
+        part, routed = row * COUNT + index, True
+        if by.ids is not None:
+            matrix = load_integers(by.ids, part, True)
+            routed, known = (
+                (matrix >= 0) & (matrix < by.matrices),
+                known & (matrix >= -1) & (matrix <= by.matrices),
+            )
+        values = convert(tl.load(parts + part * out.width + columns, inside & routed, 0.0), tl.float32)
+        total += values if by.shares is None else values * load_floats(by.shares, part, routed)
+    if by.ids is not None:
+        tl.device_assert(known, "an expert id is out of range")
+    if by.scales is not None:
+        total *= tl.load(by.scales + columns, inside, 0.0)
+    if out.bias is not None:
+        total += convert(tl.load(out.bias + columns, inside, 0.0), tl.float32)
+    if EPILOGUE is not None:
+        total = EPILOGUE(total, row.to(tl.int32), columns)
+    tl.store(out.data + row * out.width + columns, convert(total, out.data.dtype.element_ty), inside)
+
+
+def add_up(parts: Tensor, out: Output, options: Options = DEFAULTS, by: Weighting = _UNWEIGHTED) -> Tensor:
+    """parts [rows, count, width] -> `out`."""
+    rows, count, width = parts.shape
+    launch(
+        _add_up,
+        (rows, triton.cdiv(width, _COLUMNS)),
+        parts.device,
+        *(parts, out, by, count, _COLUMNS, compiled_epilogue(options.epilogue), target_of(parts.device)),
+        dependent=options.dependent_launch,
+        sanitize_overflow=False,
+    )
+    return out.data
+
+
+def rescale(
+    sums: Tensor, rows: Tensor | None, columns: Tensor | None, bias: Tensor | None, options: Options
+) -> Tensor:
+    """Scale the rows and columns of `sums`, add the bias and run the epilogue, in place."""
+    if rows is None and columns is None and bias is None and options.epilogue is None:
+        return sums
+    out = Output(sums, sums.shape[1], None if bias is None else aligned(bias))
+    return add_up(sums[:, None], out, options, Weighting(numbers(rows), columns))
