@@ -17,7 +17,8 @@ struct Activation {
     switch (function) {
       case Nonlinearity::SILU: return x / (1.f + exp(x * -alpha));
       case Nonlinearity::GELU: return x * normal_cdf(x);
-      case Nonlinearity::GELU_TANH: return x / (1.f + exp(fma(x * x, splat(0.044715f), splat(1)) * x * -1.59576912f));
+      case Nonlinearity::GELU_TANH:
+        return x / (1.f + exp(fma(x * x, splat(0.044715f), splat(1)) * x * -1.59576912f));
       case Nonlinearity::RELU: return max(f32v{}, x);
       default: return max(f32v{}, x) * max(f32v{}, x);
     }

@@ -7,8 +7,6 @@
 #include "format.h"
 #include "integers.h"
 
-#define QMOE_UNROLL _Pragma("GCC unroll 16")
-
 namespace qmoe {
 
 constexpr int kBandVectors = kBand / kLanes;
@@ -96,7 +94,8 @@ struct Decoder<Element::E4M3, 8> : FloatSteps {
   static constexpr int kBytes = kBand * kUnit;
 
   QMOE_INLINE f32v decode(const char* unit, int step, int vector) {
-    QMOE_UNROLL for (int word = 0; word < kBytes / 2; word += 2 * kLanes) {
+    QMOE_UNROLL (part, kBytes / sizeof(u16v)) {
+      const int word = part * 2 * kLanes;
       if (vector || step != std::max(word / kBand * 2 - kLead, 0)) continue;
       const u16v codes = read<u16v>(unit + 2 * word);
       write(&halves_[0][word], u16v(i16v(codes << 8) >> 1) & kE4M3InF16);
@@ -122,28 +121,26 @@ struct Decoded : Kind {
   }
 };
 
+// The scales or offsets of kLanes rows from `row`.
+template <ScaleType Type>
+QMOE_INLINE f32v load_scales(const char* header, int row) {
+  if (Type == ScaleType::F32) return load(reinterpret_cast<const float*>(header) + row);
+  if (Type == ScaleType::BF16) return load(reinterpret_cast<const bf16*>(header) + row);
+  if (Type == ScaleType::F16) return load(reinterpret_cast<const f16*>(header) + row);
+  if (Type == ScaleType::E4M3) return from_f16(load_signed_bytes(header + row) << 7 & kE4M3InF16);
+  if (Type == ScaleType::NONE) return splat(1);
+  const i32v bits = i32v(load_bytes(header + row) << 23), least = (1 << 22) + i32v{};
+  return f32v(bits > least ? bits : least);  // E8M0's code 0 is 2^-127, a subnormal.
+}
+
 // Writes the scales or offsets of B bands, `stride` bytes apart, as floats.
-template <int B>
+template <int B, ScaleType Type = ScaleType::F32>
 QMOE_INLINE void decode_scales(ScaleType type, const char* header, int64_t stride, float* out) {
-  const auto each = [&](auto decode) QMOE_LAMBDA {
-    QMOE_UNROLL for (int row = 0; row < B * kBand; row += kLanes)
-      store(out + row, decode(header + row / kBand * stride, row % kBand));
-  };
-  if (type == ScaleType::BF16) {
-    each([](const char* band, int row) QMOE_LAMBDA { return load(reinterpret_cast<const bf16*>(band) + row); });
-  } else if (type == ScaleType::E4M3) {
-    each([](const char* band, int row) QMOE_LAMBDA { return from_f16(load_signed_bytes(band + row) << 7 & kE4M3InF16); });
-  } else if (type == ScaleType::E8M0) {
-    each([](const char* band, int row) QMOE_LAMBDA {
-      const i32v bits = i32v(load_bytes(band + row) << 23), least = (1 << 22) + i32v{};
-      return f32v(bits > least ? bits : least);  // Code 0 is 2^-127, a subnormal.
-    });
-  } else if (type == ScaleType::F32) {
-    each([](const char* band, int row) QMOE_LAMBDA { return load(reinterpret_cast<const float*>(band) + row); });
-  } else if (type == ScaleType::F16) {
-    each([](const char* band, int row) QMOE_LAMBDA { return load(reinterpret_cast<const f16*>(band) + row); });
-  } else {
-    each([](const char*, int) QMOE_LAMBDA { return splat(1); });
+  if constexpr (Type != ScaleType::NONE)
+    if (type != Type)
+      return decode_scales<B, ScaleType{static_cast<int64_t>(Type) + 1}>(type, header, stride, out);
+  QMOE_UNROLL (v, B * kBandVectors) {
+    store(out + v * kLanes, load_scales<Type>(header + v / kBandVectors * stride, v % kBandVectors * kLanes));
   }
 }
 

@@ -11,9 +11,9 @@ void dequantize_span(const Format& format, const char* header, int row, int coun
   Code decoder;
   const char* unit = header + format.header_bytes;
   for (int k = 0; k < count; k += kUnit, unit += Code::kBytes)
-    QMOE_UNROLL for (int step = 0; step < Code::kSteps; ++step) {
+    QMOE_UNROLL (step, Code::kSteps) {
       typename Code::Input values[kBand];
-      QMOE_UNROLL for (int v = 0; v < kBandVectors; ++v) write(values + v * kLanes, decoder.decode(unit, step, v));
+      QMOE_UNROLL (v, kBandVectors) write(values + v * kLanes, decoder.decode(unit, step, v));
       float* at = out + k + Code::position(step);
       if constexpr (std::is_same_v<typename Code::Input, float>) *at = values[row];
       else at[0] = values[row] & 0xffff, at[kUnit / 2] = values[row] >> 16;
@@ -29,7 +29,8 @@ void dequantize_span(const Format& format, const char* header, int row, int coun
     store(out + k, (load(out + k) - zero) * constant_factor(format) * scales[row] + offset);
 }
 
-void dequantize_row(const Format& format, const char* weights, int64_t id, float row_scale, DType dtype, char* out) {
+void dequantize_row(const Format& format, const char* weights, int64_t id, float row_scale, DType dtype,
+                    char* out) {
   for (int64_t span = 0; span < format.spans(); ++span) {
     const int64_t first = span * format.span, count = std::min(format.span, format.columns - first);
     alignas(64) float values[kMaxSpan];
@@ -51,8 +52,8 @@ void dequantize_row(const Format& format, const char* weights, int64_t id, float
 
 }  // namespace
 
-QMOE_EXPORT int qmoe_embedding(const Format* format, const char* weights, const float* row_scale, const void* ids,
-                               DType ids_dtype, int64_t tokens, char* out, DType dtype) {
+QMOE_EXPORT int qmoe_embedding(const Format* format, const char* weights, const float* row_scale,
+                               const void* ids, DType ids_dtype, int64_t tokens, char* out, DType dtype) {
   return guarded([&] {
     const Indices rows{ids, ids_dtype};
     for (int64_t token = 0; token < tokens; ++token)

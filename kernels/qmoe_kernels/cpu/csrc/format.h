@@ -35,6 +35,7 @@ struct Format {
   int64_t block_n, block_k;  // never zero
   int64_t span, scale_bytes, header_bytes, band_bytes;
 
+  bool has_offsets() const { return shift == Shift::OFFSET || shift == Shift::ZERO_POINT; }
   int64_t panels() const { return ceil_div(rows, kPanel); }
   int64_t units() const { return ceil_div(columns, kUnit); }
   int64_t spans() const { return ceil_div(columns, span); }

@@ -5,7 +5,7 @@
 //      and the prepared input of the down projection.
 //   3. For a strip of the output's columns: every expert in turn, summed in float32.
 //
-// Jobs are small and handed out on demand, so skewed routing leaves no thread idle. No two write the same
+// Jobs are handed out on demand, so skewed routing leaves no thread idle. No two write the same
 // memory, and a token's experts are summed in order of their ids, so results do not depend on the threads.
 #include <omp.h>
 
@@ -51,8 +51,8 @@ struct Routing {
 
 class Layer {
  public:
-  Layer(const Projection& gate_up, const Projection& down, const Activation& activation, const Routing& routing,
-        bool weight_on_input, int64_t tokens)
+  Layer(const Projection& gate_up, const Projection& down, const Activation& activation,
+        const Routing& routing, bool weight_on_input, int64_t tokens)
       : gate_up_(gate_up),
         down_(down),
         activation_(activation),
@@ -67,8 +67,9 @@ class Layer {
     const int64_t hidden = down_.format.rows, intermediate = down_.format.columns;
     // A slice holds whole spans and panels.
     const int64_t step = std::lcm(down_.format.span, kPanel), steps = ceil_div(intermediate, step);
-    const int64_t strip = std::clamp<int64_t>(kStripFloats / tokens_ / kPanel, 2, down_.format.panels() + 2) * kPanel;
-    Jobs slices(blocks * steps, steps, kMaxSlice / step), strips(down_.format.panels(), down_.format.panels(), strip / kPanel);
+    const int64_t panels = down_.format.panels();
+    const int64_t strip = std::min(std::max<int64_t>(kStripFloats / kPanel / tokens_, 2), panels) * kPanel;
+    Jobs slices(blocks * steps, steps, kMaxSlice / step), strips(panels, panels, strip / kPanel);
     const int64_t scratch_size = std::max(2 * kMaxTokens * kSliceStride, tokens_ * strip);
     const Buffer<float> scratches(threads * scratch_size);
 
@@ -81,7 +82,8 @@ class Layer {
 
       while (const auto job = slices.take()) {
         const int64_t first = job.first % steps * step;
-        activate(routing_.blocks[job.first / steps], first, std::min(job.count * step, intermediate - first), scratch);
+        activate(routing_.blocks[job.first / steps], first, std::min(job.count * step, intermediate - first),
+                 scratch);
       }
 #pragma omp barrier
 
@@ -106,28 +108,33 @@ class Layer {
     // The up rows need not start a panel, so this computes the panels that cover them.
     const auto project = [&](int64_t start, float* out) {
       for (int64_t panel = start / kPanel; panel * kPanel < start + width; ++panel)
-        gate_up_.multiply(block.expert, panel, rows, block.count, factors, out + (panel - start / kPanel) * kPanel,
-                          kSliceStride);
+        gate_up_.multiply(block.expert, panel, rows, block.count, factors,
+                          out + (panel - start / kPanel) * kPanel, kSliceStride);
       return out + start % kPanel;
     };
     float* gate = project(first, scratch);
-    const float* up = activation_.gated ? project(down_.format.columns + first, scratch + kMaxTokens * kSliceStride) : nullptr;
+    const float* up = activation_.gated
+                          ? project(down_.format.columns + first, scratch + kMaxTokens * kSliceStride)
+                          : nullptr;
     for (int m = 0; m < block.count; ++m) {
       for (int64_t i = 0, at = m * kSliceStride; i < width; i += kLanes, at += kLanes)
-        store(gate + at, up ? activation_(load(gate + at), load(up + at, width - i)) : activation_(load(gate + at)));
+        store(gate + at,
+              up ? activation_(load(gate + at), load(up + at, width - i)) : activation_(load(gate + at)));
       down_.inputs.prepare(gate + m * kSliceStride, DType::F32, first, width, inner_row(block.first + m));
     }
   }
 
   // Columns [first, first + width) of every token's output, in rows of `stride`.
   void combine(int64_t first, int64_t width, int64_t stride, float* totals) const {
-    for (int64_t token = 0; token < tokens_; ++token) std::fill_n(totals + token * stride, round_up(width, kPanel), 0.f);
+    for (int64_t token = 0; token < tokens_; ++token)
+      std::fill_n(totals + token * stride, round_up(width, kPanel), 0.f);
     for (const Block& block : routing_.blocks) {
       const char* rows[kMaxTokens];
       for (int m = 0; m < block.count; ++m) rows[m] = inner_row(block.first + m);
       for (int64_t column = 0; column < width; column += kPanel) {
         alignas(64) float results[kMaxTokens * kPanel];
-        if (column + kPanel >= width && &block != &routing_.blocks.back()) down_.prefetch((&block)[1].expert, first / kPanel);
+        if (column + kPanel >= width && &block != &routing_.blocks.back())
+          down_.prefetch((&block)[1].expert, first / kPanel);
         down_.multiply(block.expert, (first + column) / kPanel, rows, block.count, nullptr, results, kPanel);
         for (int m = 0; m < block.count; ++m) {
           const f32v share = splat(weight_on_input_ ? 1.f : routing_.shares[block.first + m]);
@@ -150,16 +157,18 @@ class Layer {
 }  // namespace
 
 QMOE_EXPORT int qmoe_fused_moe(const Format* gate_up_format, const char* gate_up_weights,
-                               const float* gate_up_row_scale, const char* gate_up_bias, DType gate_up_bias_dtype,
-                               const Format* down_format, const char* down_weights, const float* down_row_scale,
-                               const char* down_bias, DType down_bias_dtype, const char* x, DType dtype,
-                               int64_t tokens, char* out, const void* ids, DType ids_dtype, const void* shares,
-                               DType shares_dtype, int64_t top_k, const Activation* activation,
-                               int64_t weight_on_input) {
+                               const float* gate_up_row_scale, const char* gate_up_bias,
+                               DType gate_up_bias_dtype, const Format* down_format, const char* down_weights,
+                               const float* down_row_scale, const char* down_bias, DType down_bias_dtype,
+                               const char* x, DType dtype, int64_t tokens, char* out, const void* ids,
+                               DType ids_dtype, const void* shares, DType shares_dtype, int64_t top_k,
+                               const Activation* activation, int64_t weight_on_input) {
   return guarded([&] {
-    const Projection gate_up(*gate_up_format, gate_up_weights, gate_up_row_scale, gate_up_bias, gate_up_bias_dtype, dtype);
+    const Projection gate_up(*gate_up_format, gate_up_weights, gate_up_row_scale, gate_up_bias,
+                             gate_up_bias_dtype, dtype);
     const Projection down(*down_format, down_weights, down_row_scale, down_bias, down_bias_dtype, dtype);
-    const Routing routing({ids, ids_dtype}, shares, shares_dtype, tokens * top_k, top_k, down_format->matrices);
+    const Routing routing({ids, ids_dtype}, shares, shares_dtype, tokens * top_k, top_k,
+                          down_format->matrices);
     Layer(gate_up, down, *activation, routing, weight_on_input, tokens).run(x, dtype, out);
   });
 }

@@ -16,7 +16,7 @@ QMOE_INLINE u32v load_bytes(const char* from) {
 #elif defined(QMOE_AVX2)
   return u32v(_mm256_cvtepu8_epi32(__m128i{read<int64_t>(from), 0}));
 #else
-  return __builtin_convertvector(read<Vector<uint8_t>>(from), u32v);
+  return __builtin_convertvector(read<Vector<uint8_t> >(from), u32v);
 #endif
 }
 
@@ -27,7 +27,7 @@ QMOE_INLINE u16h load_signed_bytes(const char* from) {
 #elif defined(QMOE_AVX2)
   return u16h(_mm_cvtepi8_epi16(__m128i{read<int64_t>(from), 0}));
 #else
-  return __builtin_convertvector(read<Vector<int8_t>>(from), u16h);
+  return __builtin_convertvector(read<Vector<int8_t> >(from), u16h);
 #endif
 }
 
@@ -38,7 +38,7 @@ QMOE_INLINE u16v load_byte_pairs(const char* from) {
 #elif defined(QMOE_AVX2)
   return u16v(_mm256_cvtepu8_epi16(read<__m128i>(from)));
 #else
-  return __builtin_convertvector((read<Vector<uint8_t, 2 * kLanes>>(from)), u16v);
+  return __builtin_convertvector((read<Vector<uint8_t, 2 * kLanes> >(from)), u16v);
 #endif
 }
 
@@ -50,7 +50,8 @@ QMOE_INLINE u8v e2m1_levels(u8v codes) {
 #define QMOE_LEVELS 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
 #endif
 #if defined(QMOE_AVX512)
-  return u8v(_mm512_shuffle_epi8(__m512i(u8v{QMOE_LEVELS, QMOE_LEVELS, QMOE_LEVELS, QMOE_LEVELS}), __m512i(codes)));
+  return u8v(
+      _mm512_shuffle_epi8(__m512i(u8v{QMOE_LEVELS, QMOE_LEVELS, QMOE_LEVELS, QMOE_LEVELS}), __m512i(codes)));
 #elif defined(QMOE_AVX2)
   return u8v(_mm256_shuffle_epi8(__m256i(u8v{QMOE_LEVELS, QMOE_LEVELS}), __m256i(codes)));
 #elif defined(QMOE_NEON)

@@ -23,7 +23,8 @@ class Jobs {
   Job take() {
     int64_t first = next_.load(std::memory_order_relaxed), count;
     do {
-      const int64_t left = items_ - first, share = std::max<int64_t>(left * 4 / (5 * omp_get_num_threads()), 1);
+      const int64_t left = items_ - first,
+                    share = std::max<int64_t>(left * 4 / (5 * omp_get_num_threads()), 1);
       count = std::min({left, share, most_, period_ - first % period_});
     } while (count && !next_.compare_exchange_weak(first, first + count, std::memory_order_relaxed));
     return {first, count};

@@ -14,25 +14,28 @@ void multiply_registers(int64_t rounds) {
   [[maybe_unused]] volatile float sink;
   const typename Steps::Weights zeros{}, operand = unknown - zeros;
   typename Steps::Sums sums[kChains];
-  QMOE_UNROLL for (int i = 0; i < kChains; ++i) sums[i].start(0), sums[i].add(unknown - zeros, operand);
+  QMOE_UNROLL (i, kChains) sums[i].start(0), sums[i].add(unknown - zeros, operand);
   do {
-    QMOE_UNROLL for (int i = 0; i < kChains; ++i) sums[i].add(operand, operand);
+    QMOE_UNROLL (i, kChains) sums[i].add(operand, operand);
   } while (--rounds > 0);
-  QMOE_UNROLL for (int i = 0; i < kChains; ++i) sink = sums[i].total()[0];
+  QMOE_UNROLL (i, kChains) sink = sums[i].total()[0];
 }
 
 }  // namespace
 
-// The exclusive or of every word of a multiple of 256 bytes. Four streams for each thread are faster than one.
+// The exclusive or of every word of a multiple of 256 bytes. Four streams for each thread are faster than
+// one.
 QMOE_EXPORT int qmoe_read_memory(const char* data, int64_t bytes, int32_t* checksum) {
   const int64_t quarter = bytes / 4;
 #pragma omp parallel
   {
     i32v seen{};
 #pragma omp for nowait
-    for (int64_t at = 0; at <= quarter - 64; at += 64)
-      QMOE_UNROLL for (int part = 0; part < 4 * 64; part += sizeof seen)
-        seen ^= read<i32v>(data + part / 64 * quarter + at + part % 64);
+    for (int64_t at = 0; at <= quarter - 64; at += 64) {
+      QMOE_UNROLL (stream, 4) {
+        QMOE_UNROLL (v, 64 / sizeof seen) seen ^= read<i32v>(data + stream * quarter + at + v * sizeof seen);
+      }
+    }
     const int32_t word = reduce(seen, [](auto a, auto b) { return a ^ b; });
 #pragma omp atomic
     *checksum ^= word;

@@ -43,8 +43,9 @@ void multiply_blocks(const Projection& weight, const std::vector<Block>& blocks,
 
 }  // namespace
 
-QMOE_EXPORT int qmoe_matmul(const Format* format, const char* weights, const float* row_scale, const char* bias,
-                            DType bias_dtype, const char* x, DType dtype, int64_t tokens, char* out) {
+QMOE_EXPORT int qmoe_matmul(const Format* format, const char* weights, const float* row_scale,
+                            const char* bias, DType bias_dtype, const char* x, DType dtype, int64_t tokens,
+                            char* out) {
   return guarded([&] {
     std::vector<Block> blocks;
     add_blocks(blocks, 0, 0, tokens);
@@ -53,15 +54,17 @@ QMOE_EXPORT int qmoe_matmul(const Format* format, const char* weights, const flo
 }
 
 QMOE_EXPORT int qmoe_grouped_matmul(const Format* format, const char* weights, const float* row_scale,
-                                    const char* bias, DType bias_dtype, const char* x, DType dtype, int64_t tokens,
-                                    char* out, const void* offsets, DType offsets_dtype, const void* ids,
-                                    DType ids_dtype, int64_t groups) {
+                                    const char* bias, DType bias_dtype, const char* x, DType dtype,
+                                    int64_t tokens, char* out, const void* offsets, DType offsets_dtype,
+                                    const void* ids, DType ids_dtype, int64_t groups) {
   return guarded([&] {
     const Indices edges{offsets, offsets_dtype}, experts{ids, ids_dtype};
     const int64_t out_bytes = format->rows * float_bytes(dtype);
     std::vector<Block> blocks;
     int64_t covered = 0;
-    const auto clear_until = [&](int64_t row) { std::memset(out + covered * out_bytes, 0, (row - covered) * out_bytes); };
+    const auto clear_until = [&](int64_t row) {
+      std::memset(out + covered * out_bytes, 0, (row - covered) * out_bytes);
+    };
     for (int64_t group = 0; group < groups; ++group) {
       const int64_t start = edges[group], stop = edges[group + 1], expert = experts[group];
       if (start < covered || stop < start || stop > tokens)

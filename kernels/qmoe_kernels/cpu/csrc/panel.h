@@ -16,9 +16,9 @@ using PanelRow = float[kPanel];
 void multiply_packed(const Format& format, const InputLayout& layout, const char* panel,
                      const char* const* rows, int count, PanelRow* out);
 
-// The same for `height` <= kPanel rows of float weights. The other outputs are zero.
-void multiply_floats(const Format& format, const char* weights, int height, const char* const* rows, int count,
-                     PanelRow* out);
+// The same for `height` <= kPanel rows of float weights. The other outputs mean nothing.
+void multiply_floats(const Format& format, const char* weights, int height, const char* const* rows,
+                     int count, PanelRow* out);
 
 // Calls `body(first, size)` for nearly equal runs of at most `most` that cover [start, stop).
 template <class Body>

@@ -5,7 +5,8 @@
 namespace qmoe {
 
 void add_blocks(std::vector<Block>& blocks, int64_t expert, int64_t start, int64_t stop) {
-  for_even_runs(start, stop, kMaxTokens, [&](int64_t first, int count) { blocks.push_back({expert, first, count}); });
+  for_even_runs(start, stop, kMaxTokens,
+                [&](int64_t first, int count) { blocks.push_back({expert, first, count}); });
 }
 
 bool is_expert(int64_t id, int64_t experts) {
@@ -24,13 +25,14 @@ void Projection::prefetch(int64_t expert, int64_t panel) const {
   }
 }
 
-void Projection::multiply(int64_t expert, int64_t panel, const char* const* rows, int count, const float* factors,
-                          float* out, int64_t stride) const {
+void Projection::multiply(int64_t expert, int64_t panel, const char* const* rows, int count,
+                          const float* factors, float* out, int64_t stride) const {
   const int64_t first = expert * format.rows + panel * kPanel;
   const int height = std::min<int64_t>(kPanel, format.rows - panel * kPanel);
   alignas(64) PanelRow sums[2 * kMaxTokens];
   if (format.element == Element::FLOAT) {
-    multiply_floats(format, weights_ + first * format.columns * format.scale_bytes, height, rows, count, sums);
+    multiply_floats(format, weights_ + first * format.columns * format.scale_bytes, height, rows, count,
+                    sums);
   } else {
     const char* planes[2 * kMaxTokens];
     if (inputs.planes == 2)

@@ -21,8 +21,8 @@ bool is_expert(int64_t id, int64_t experts);
 
 class Projection {
  public:
-  Projection(const Format& format, const char* weights, const float* row_scale, const char* bias, DType bias_dtype,
-             DType activations)
+  Projection(const Format& format, const char* weights, const float* row_scale, const char* bias,
+             DType bias_dtype, DType activations)
       : format(format),
         inputs(format, activations),
         weights_(weights),

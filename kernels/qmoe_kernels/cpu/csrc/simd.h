@@ -52,12 +52,14 @@ QMOE_INLINE void write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// A loop that is unrolled early enough for arrays of vectors indexed by `i` to live in registers.
+#define QMOE_UNROLL(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < int(count); ++i)
+
 // Calls `body` with each integral constant below N.
 template <int N, class Body>
 QMOE_INLINE void unroll(Body&& body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) QMOE_LAMBDA {
-    (body(std::integral_constant<int, I>{}), ...);
-  }(std::make_integer_sequence<int, N>{});
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      QMOE_LAMBDA { (body(std::integral_constant<int, I>{}), ...); }(std::make_integer_sequence<int, N>{});
 }
 
 QMOE_INLINE f32v splat(float value) { return value - f32v{}; }
@@ -165,7 +167,8 @@ QMOE_INLINE void store(bf16* to, f32v v) {
 // The same for the first `count` values, if those are fewer than kLanes. Other lanes load as zero.
 template <class T>
 QMOE_INLINE f32v load(const T* from, int64_t count) {
-  if (count >= kLanes) [[likely]] return load(from);
+  if (count >= kLanes) [[likely]]
+    return load(from);
   T padded[kLanes] = {};
   for (int64_t i = 0; i < count; ++i) padded[i] = from[i];
   return load(padded);
@@ -173,7 +176,8 @@ QMOE_INLINE f32v load(const T* from, int64_t count) {
 
 template <class T>
 QMOE_INLINE void store(T* to, f32v v, int64_t count) {
-  if (count >= kLanes) [[likely]] return store(to, v);
+  if (count >= kLanes) [[likely]]
+    return store(to, v);
   T padded[kLanes];
   store(padded, v);
   for (int64_t i = 0; i < count; ++i) to[i] = padded[i];

@@ -1,0 +1,68 @@
+// The AVX-512 intrinsics that the kernels use, lane by lane, as Intel's intrinsics guide defines them.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+namespace emulated {
+
+template <class Out, class In>
+[[gnu::noinline]] __m512i extend(const void* narrow) {
+  In from[64 / sizeof(Out)];
+  Out to[64 / sizeof(Out)];
+  std::memcpy(from, narrow, sizeof from);
+  for (size_t i = 0; i < 64 / sizeof(Out); ++i) to[i] = from[i];
+  __m512i result;
+  std::memcpy(&result, to, sizeof result);
+  return result;
+}
+
+inline __m512i cvtepu8_epi16(__m256i v) { return extend<uint16_t, uint8_t>(&v); }
+inline __m512i cvtepu8_epi32(__m128i v) { return extend<uint32_t, uint8_t>(&v); }
+inline __m512i cvtepu16_epi32(__m256i v) { return extend<uint32_t, uint16_t>(&v); }
+
+[[gnu::noinline]] inline __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) {
+  for (int i = 0; i < 16; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
+[[gnu::noinline]] inline __m512 cvtph_ps(__m256i v) {
+  __m512 result{};
+  for (int i = 0; i < 16; ++i) result[i] = _cvtsh_ss(__v16hu(v)[i]);
+  return result;
+}
+
+[[gnu::noinline]] inline __m256i cvtps_ph(__m512 v) {
+  __v16hu result{};
+  for (int i = 0; i < 16; ++i) result[i] = _cvtss_sh(v[i], _MM_FROUND_TO_NEAREST_INT);
+  return __m256i(result);
+}
+
+[[gnu::noinline]] inline __m512i shuffle_epi8(__m512i table, __m512i indices) {
+  __v64qu result{};
+  for (int i = 0; i < 64; ++i) {
+    const int index = __v64qu(indices)[i];
+    result[i] = index & 0x80 ? 0 : __v64qu(table)[i / 16 * 16 + index % 16];
+  }
+  return __m512i(result);
+}
+
+[[gnu::noinline]] inline __m512i dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
+  __v16su result = __v16su(sums);
+  for (int i = 0; i < 32; ++i) result[i / 2] += __v32hi(a)[i] * __v32hi(b)[i];
+  return __m512i(result);
+}
+
+}  // namespace emulated
+
+#undef _mm512_cvtps_ph
+#define _mm512_cvtepu8_epi16 emulated::cvtepu8_epi16
+#define _mm512_cvtepu8_epi32 emulated::cvtepu8_epi32
+#define _mm512_cvtepu16_epi32 emulated::cvtepu16_epi32
+#define _mm512_fmadd_ps emulated::fmadd_ps
+#define _mm512_cvtph_ps emulated::cvtph_ps
+#define _mm512_cvtps_ph(v, rounding) emulated::cvtps_ph(v)
+#define _mm512_shuffle_epi8 emulated::shuffle_epi8
+#define _mm512_dpwssd_epi32 emulated::dpwssd_epi32

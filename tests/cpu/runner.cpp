@@ -1,0 +1,59 @@
+// Serves calls into a build of the kernels over standard input and output; see foreign.py.
+// Each tensor gets an allocation of exactly its size, so that AddressSanitizer sees any access past it.
+#include <dlfcn.h>
+#include <omp.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+namespace {
+
+int64_t read_number() {
+  int64_t value;
+  if (std::fread(&value, sizeof value, 1, stdin) != 1) std::exit(0);
+  return value;
+}
+
+void write_bytes(const void* data, int64_t size) {
+  std::fwrite(&size, sizeof size, 1, stdout);
+  if (size) std::fwrite(data, 1, size, stdout);
+}
+
+// Integers and floats travel in separate registers, so one signature can call every function.
+template <size_t... I, size_t... F>
+int call(void* function, const int64_t* integers, const float* floats, std::index_sequence<I...>,
+         std::index_sequence<F...>) {
+  using Function = int (*)(decltype(F, 0.f)..., decltype(I, int64_t{})...);
+  return reinterpret_cast<Function>(function)(floats[F]..., integers[I]...);
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  void* library = dlopen(arguments[1], RTLD_NOW);
+  if (!library) return std::fputs(dlerror(), stderr), 1;
+  const auto error = reinterpret_cast<const char* (*)()>(dlsym(library, "qmoe_error"));
+  for (;;) {
+    omp_set_num_threads(read_number());
+    // The function's name, its integers, its floats, then whatever those point to.
+    std::vector<std::vector<char>> buffers(read_number());
+    for (auto& buffer : buffers) {
+      buffer = std::vector<char>(read_number());
+      if (!buffer.empty() && !std::fread(buffer.data(), buffer.size(), 1, stdin)) return 1;
+    }
+    for (int64_t pointers = read_number(); pointers > 0; --pointers) {
+      const int64_t holder = read_number(), place = read_number(), target = read_number();
+      const char* address = buffers[target].data() + read_number();
+      std::memcpy(&buffers[holder][place], &address, sizeof address);
+    }
+    const int failed = call(dlsym(library, buffers[0].data()), reinterpret_cast<int64_t*>(buffers[1].data()),
+                            reinterpret_cast<float*>(buffers[2].data()), std::make_index_sequence<32>{},
+                            std::make_index_sequence<8>{});
+    write_bytes(error(), failed ? std::strlen(error()) : 0);
+    for (const auto& buffer : buffers) write_bytes(buffer.data(), buffer.size());
+    std::fflush(stdout);
+  }
+}

@@ -1,0 +1,26 @@
+"""The C++ tests again: under sanitizers, with AVX-512 emulated, and cross-compiled for ARM under qemu."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cpu.foreign import BUILDS
+
+TESTS = [
+    "tests/cpu/test_kernels.py",
+    "tests/host/test_attention.py",
+    "tests/host/test_ops.py",
+    "tests/quantizers/test_rounding.py",
+    "tests/quantizers/test_search.py",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BUILDS)
+def test_build(name):
+    if missing := BUILDS[name].missing():
+        pytest.skip(f"needs {' and '.join(missing)}")
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "tests.cpu.foreign", "--build", name, *TESTS]
+    assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == 0
