@@ -45,7 +45,9 @@ class Sequences:
         slots = [row[at // self.block_size] * self.block_size + at % self.block_size
                  for row, at in zip(self.table, positions, strict=True)]  # fmt: skip
         starts = torch.tensor([0, *itertools.accumulate(map(len, positions))])
-        batch = PagedBatch().set(starts, torch.tensor([end for _, end in spans]), self.table, torch.cat(slots))
+        batch = PagedBatch().set(
+            starts, torch.tensor([end for _, end in spans]), self.table, torch.cat(slots)
+        )
         rows = torch.cat([qkv[at] for qkv, at in zip(self.qkv, positions, strict=True)])
         query, key, value = rows.split(self.split, 1)
         out = torch.full_like(query, torch.nan).contiguous()

@@ -1,6 +1,7 @@
 """The worker process: its threads, its memory, and sleep."""
 
 import os
+from typing import Any
 
 import psutil
 import torch
@@ -17,9 +18,12 @@ from qmoe_kernels.errors import QmoeError
 
 from . import memory, ops
 from .platform import logger
+from .replay import Replayer
 
 
 class HostWorker(Worker):
+    _replayer: Replayer | None = None
+
     @property
     def _local_ranks(self) -> int:
         """The workers that share this machine."""
@@ -89,8 +93,23 @@ class HostWorker(Worker):
         logger.info("Serving on the CPU with %d threads.", torch.get_num_threads())
         # One token, so that a model that needs a missing op fails now and not on the first request.
         self.execute_dummy_batch()
+        self._replay_small_steps()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def _replay_small_steps(self) -> None:
+        # Collectives and LoRA choose what to do in Python, on every step.
+        alone = self.parallel_config.world_size_across_dp == 1
+        if alone and self.lora_config is None and not self.model_config.enforce_eager:
+            model = self.model_runner.get_model()
+            model.forward = self._replayer = Replayer(
+                model, lambda cause: logger.info("Decode steps cannot be replayed, because of %s.", cause)
+            )
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        if self._replayer is not None:
+            self._replayer.recordings.clear()
+        super().reload_weights(*args, **kwargs)
 
     def sleep(self, level: int = 1) -> None:
         """Level 1 would move the weights to host memory, where they are already."""
