@@ -1,5 +1,6 @@
 """Stored weights -> layers, for both front ends. A rank's share has the values that one rank would hold."""
 
+import ctypes
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -110,6 +111,7 @@ class Builder:
                     f"the model's experts {'need' if activation.gated else 'have no'} gate projections"
                 )
             banks = self._banks(stored, members, share) if share and members else []
+            _return_freed_memory()
             return QuantExperts(banks, len(stored.down.weights), activation, weight_on_input)
 
     def _banks(self, stored: StoredExperts, members: Sequence[int], share: range) -> list[ExpertBank]:
@@ -135,6 +137,7 @@ class Builder:
         for positions in alike.values():
             *gate_up, down = (stack([projection.pop(at) for at in positions]) for projection in projections)
             biases = [None if bias is None else bias[positions] for bias in (inward_bias, down_bias)]
+            _return_freed_memory()
             numbers = [members[position] for position in positions]
             banks.append(ExpertBank(gate_up, down, biases[0], biases[1], numbers, self.quantize_activations))
         return banks
@@ -171,3 +174,9 @@ def _fill_input_scales(weights: Sequence[QuantizedTensor]) -> dict[int, Quantize
         unset = torch.zeros((), dtype=torch.float32, device=weights[0].device)
         weights = [replace(w, input_scale=unset) if w.input_scale is None else w for w in weights]
     return dict(enumerate(weights))
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the holes that a layer's temporaries leave between the weights, and they add up."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -206,6 +206,32 @@ def test_a_linear_attention_model_loads(load, tiny):
     assert load(tiny("qwen3_next", "fp8-block"), linear_attention_schemes) == ["fp8-block"]
 
 
+def traced_once(model, config):
+    """Whether one graph, traced at 512 tokens and run with no guards as vLLM does, equals eager mode."""
+    layer, graphs = model.model.layers[0], []
+    experts = layer.block_sparse_moe.experts.routed_experts
+
+    def forward(ids):
+        hidden = model.model.embed_tokens(ids)
+        weights, index = layer.block_sparse_moe.gate(hidden)[0].softmax(-1).topk(2)
+        return layer.self_attn.qkv_proj(experts.forward_modular(hidden, weights, index))[0]
+
+    def backend(graph, inputs, **options):
+        graphs.append(graph)
+        return graph
+
+    no_guards = {"guard_filter_fn": lambda guards: [False] * len(guards)}
+    compiled = torch.compile(forward, fullgraph=True, backend=backend, options=no_guards)
+    batches = [torch.randint(256, (tokens,)) for tokens in (512, 1, 7)]
+    torch._dynamo.mark_dynamic(batches[0], 0)
+    with torch.inference_mode():
+        return [torch.equal(compiled(ids), forward(ids)) for ids in batches], len(graphs)
+
+
+def test_one_traced_graph_serves_every_token_count(load, tiny):
+    assert load(tiny("granitemoe", "mlx"), traced_once) == ([True] * 3, 1)
+
+
 def method(model, config):
     return type(model.model.layers[0].self_attn.o_proj.quant_method).__name__
 
