@@ -74,7 +74,7 @@ def engine(folder, **options):
     from vllm import LLM
 
     # A budget shorter than the prompts, so that prefill is chunked.
-    llm = LLM(str(folder), dtype="float32", max_num_batched_tokens=40, max_num_seqs=8, **options)
+    llm = LLM(str(folder), **dict(dtype="float32", max_num_batched_tokens=40, max_num_seqs=8) | options)
     try:
         yield llm
     finally:
@@ -86,11 +86,20 @@ def random_prompts(*lengths, seed=0):
     return [torch.randint(1, len(VOCABULARY), (length,), generator=generator).tolist() for length in lengths]
 
 
-def generate(llm, prompts, **options):
+def generate(llm, prompts, lora=None, **options):
     from vllm import SamplingParams
 
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-    return llm.generate(requests, SamplingParams(**options), use_tqdm=False)
+    return llm.generate(requests, SamplingParams(**options), use_tqdm=False, lora_request=lora)
+
+
+class Probe:
+    """A worker extension, through which a test sees inside the engine."""
+
+    def replayed_sizes(self):
+        return [
+            recording.output.shape[0] for recording in self._replayer.recordings.values() if recording.checked
+        ]
 
 
 def logits_of(model, tokens):
@@ -112,6 +121,6 @@ def assert_matches(model, outputs):
         torch.testing.assert_close(*torch.tensor(pairs).T, atol=2e-3, rtol=0)
 
 
-def assert_serves(llm, model):
+def assert_serves(llm, model, lora=None):
     options = dict(temperature=0, max_tokens=20, ignore_eos=True, logprobs=3, prompt_logprobs=1)
-    assert_matches(model, generate(llm, random_prompts(1, 17, 90), **options))
+    assert_matches(model, generate(llm, random_prompts(1, 17, 90), lora, **options))

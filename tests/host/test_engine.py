@@ -33,7 +33,7 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def llm(folder, model):
-    with engine(folder, enable_sleep_mode=True) as llm:
+    with engine(folder, enable_sleep_mode=True, worker_extension_cls="tests.host.models.Probe") as llm:
         yield llm
 
 
@@ -51,8 +51,9 @@ def greedy(model, steps, adjust):
     return tokens
 
 
-def test_logprobs_with_chunked_prefill(llm, model):
+def test_logprobs_with_chunked_prefill_and_replayed_decoding(llm, model):
     assert_serves(llm, model)
+    assert 3 in llm.collective_rpc("replayed_sizes")[0]
 
 
 def test_prefix_caching(llm, model):

@@ -1,15 +1,25 @@
 """Float models in a real engine give transformers' logprobs, on one rank and on two."""
 
 import asyncio
+import json
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
-from tests.host.models import FAMILIES, assert_matches, assert_serves, engine, random_prompts, save_model
+from tests.host.models import (
+    FAMILIES,
+    assert_matches,
+    assert_serves,
+    engine,
+    generate,
+    random_prompts,
+    save_model,
+)
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(family, tmp_path):
     model = save_model(family, tmp_path)
@@ -17,7 +27,6 @@ def test_family(family, tmp_path):
         assert_serves(llm, model)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "split",
     [
@@ -33,7 +42,6 @@ def test_two_ranks(split, tmp_path):
         assert_serves(llm, model)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("expert_parallel", [False, True])
 def test_data_parallel_ranks_with_different_prompts(expert_parallel, tmp_path):
     from vllm import AsyncEngineArgs, SamplingParams
@@ -57,3 +65,40 @@ def test_data_parallel_ranks_with_different_prompts(expert_parallel, tmp_path):
             llm.shutdown()
 
     assert_matches(model, asyncio.run(serve()))
+
+
+def test_lora_on_a_dense_model(tmp_path):
+    from vllm.lora.request import LoRARequest
+
+    model = save_model("gemma2", tmp_path / "base")
+    name, down, up = "model.layers.1.self_attn.q_proj", torch.randn(8, 64) / 4, torch.randn(64, 8) / 4
+    tensors = {f"base_model.model.{name}.lora_{part}.weight": t for part, t in (("A", down), ("B", up))}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(
+        json.dumps(dict(r=8, lora_alpha=8, target_modules=["q_proj"]))
+    )
+    with engine(tmp_path / "base", enable_lora=True) as llm:
+        assert_serves(llm, model)
+        model.get_submodule(name).weight.data += up @ down
+        assert_serves(llm, model, LoRARequest("adapter", 1, str(tmp_path)))
+
+
+def test_embeddings_from_a_decoder(tmp_path):
+    model, prompts = save_model("gemma2", tmp_path), random_prompts(5, 70)
+    with engine(tmp_path, runner="pooling") as llm:
+        outputs = llm.embed([{"prompt_token_ids": prompt} for prompt in prompts], use_tqdm=False)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        last = model.model(torch.tensor([prompt])).last_hidden_state[0, -1]
+        torch.testing.assert_close(
+            torch.tensor(output.outputs.embedding), last / last.norm(), atol=1e-4, rtol=0
+        )
+
+
+def test_a_small_cache_shortens_the_context_and_preempts(tmp_path):
+    model = save_model("granitemoe", tmp_path)
+    bytes_per_token = 2 * 2 * 2 * 16 * 4  # layers, key and value, heads, head size, float32
+    with engine(tmp_path, kv_cache_memory_bytes=(96 + 16) * bytes_per_token) as llm:
+        assert llm.model_config.max_model_len == 96
+        assert_matches(
+            model, generate(llm, random_prompts(20, 20, 20), max_tokens=50, ignore_eos=True, logprobs=2)
+        )

@@ -69,3 +69,15 @@ def test_the_length_is_fitted_to_memory_unless_the_user_set_it(configure):
 def test_refusals(configure, options, cause):
     with pytest.raises(ValueError, match=cause):
         configure(**options)
+
+
+def test_batch_invariant_mode_is_refused(configure, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT"):
+        configure()
+
+
+def test_a_checkpoint_that_suggests_an_fp8_cache_keeps_a_float_one(configure):
+    quantization = dict(quant_method="modelopt", quant_algo="FP8", kv_cache_quant_algo="FP8")
+    config = configure({"quantization_config": quantization}, quantization="qmoe")
+    assert config.cache_config.cache_dtype == "auto"

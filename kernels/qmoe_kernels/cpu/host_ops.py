@@ -156,7 +156,7 @@ def rotate(x: Tensor, positions: Tensor, table: Tensor, head_size: int, interlea
 
     `table[position]` is the cosines and then the sines. Elements of a head beyond its width stay as they are.
     """
-    shape, strides, (rows, width) = x.shape, x.stride(), table.shape
+    shape, strides, (rows, width) = tuple(x.shape), x.stride(), table.shape
     if len(shape) == 2 and shape[1] % head_size == 0:
         shape, strides = (shape[0], shape[1] // head_size, head_size), (strides[0], head_size, strides[1])
     if shape[2:] != (head_size,) or strides[2] != 1 or width > head_size or width % 2:

@@ -13,12 +13,15 @@ from qmoe_kernels import fused_moe
 from qmoe_plugin.vllm.experts import activation_of
 
 from .layers import packed_view
+from .platform import unsupported
 
 
 class FloatMoEMethod(UnquantizedFusedMoEMethod):
     """vLLM's weights on our kernel. Without a modular kernel, vLLM's runner dispatches and combines."""
 
     def __init__(self, moe: Any) -> None:
+        if moe.is_lora_enabled:
+            raise unsupported("LoRA on a model with experts")
         FusedMoEMethodBase.__init__(self, moe)  # not the parent's, which picks among vLLM's kernels
         self.unquantized_backend = UnquantizedMoeBackend.CPU
         self.supports_pre_processed_weights = False

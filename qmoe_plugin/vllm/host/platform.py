@@ -28,6 +28,8 @@ def _binds_threads() -> bool:
 
 
 class HostPlatform(CpuPlatform):
+    simple_compile_backend = "eager"  # Naming Inductor would import it.
+
     def __init__(self) -> None:
         # vLLM reads these settings from the environment only, some before it has a config.
         os.environ.setdefault("VLLM_MLA_DISABLE", "1")
@@ -133,6 +135,9 @@ class HostPlatform(CpuPlatform):
             parallel.distributed_executor_backend = "mp"
         if parallel.all2all_backend not in ("naive", "allgather_reducescatter"):
             raise unsupported(f"the all-to-all backend {parallel.all2all_backend}")
+
+        if envs.VLLM_BATCH_INVARIANT:
+            raise unsupported("VLLM_BATCH_INVARIANT, which replaces torch's ops with GPU kernels")
 
         if (model := vllm_config.model_config) is None:
             return

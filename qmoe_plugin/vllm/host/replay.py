@@ -25,7 +25,10 @@ MAX_RECORDINGS = 4
 
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 # The commonest ops between layers, in a form that needs no copy.
-_WRITES_TO_OUT = {torch.ops.aten.add.Tensor: torch.add, torch.ops.aten.mul.Tensor: torch.mul}
+_WRITES_TO_OUT: dict[Any, Callable[..., Tensor]] = {
+    torch.ops.aten.add.Tensor: torch.add,
+    torch.ops.aten.mul.Tensor: torch.mul,
+}
 
 
 def _is_repeatable(op: Any, args: Any) -> bool:

@@ -1,5 +1,6 @@
 """The worker process: its threads, its memory, and sleep."""
 
+import gc
 import os
 from typing import Any
 
@@ -47,6 +48,7 @@ class HostWorker(Worker):
         self.device = torch.device("cpu")
         self._set_threads()
         ops.install()
+        gc.freeze()  # The collections around loading need not walk everything imported.
         # vLLM compiles a few small helpers on first use, which would stall a request and needs a compiler.
         torch.compiler.set_stance("force_eager")
         init_worker_distributed_environment(
