@@ -1,8 +1,11 @@
 """What a back end provides, and which one a device gets."""
 
+import contextlib
 import functools
 import importlib
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 from types import ModuleType
 from typing import TYPE_CHECKING, Protocol, cast
 
@@ -89,6 +92,20 @@ def get_library(name: str) -> ModuleType:
     return importlib.import_module("qmoe_kernels.triton" if name == "triton" else "qmoe_kernels.composed")
 
 
+_chosen: ContextVar[str | None] = ContextVar("backend", default=None)
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Make a back end the default for every device."""
+    token = _chosen.set(name)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
 def default_backend(device: torch.device) -> str:
-    """The back end for a device, unless the variable `QMOE_BACKEND` names another."""
-    return os.environ.get("QMOE_BACKEND") or {"cpu": "cpu", "cuda": "triton"}.get(device.type, "reference")
+    """The back end for a device, unless `use_backend` or the variable `QMOE_BACKEND` names another."""
+    chosen = _chosen.get() or os.environ.get("QMOE_BACKEND")
+    return chosen or {"cpu": "cpu", "cuda": "triton"}.get(device.type, "reference")

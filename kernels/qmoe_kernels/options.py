@@ -1,5 +1,6 @@
 """Settings that every matmul takes."""
 
+import inspect
 import itertools
 import os
 from collections.abc import Callable
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from qmoe_kernels.errors import QmoeError
 
 Elementwise = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -22,6 +25,10 @@ class Epilogue:
     """
 
     def __init__(self, function: Elementwise, kernel: Any = None) -> None:
+        if kernel is None and not (inspect.isfunction(function) and function.__name__.isidentifier()):
+            raise QmoeError(
+                "an Epilogue is compiled from its source, so write it with `def`, or give a kernel"
+            )
         self.function, self.kernel, self.key = function, kernel, next(_keys)
         _EPILOGUES[self.key] = self
 

@@ -31,14 +31,14 @@ _QUANTIZED_TOLERANCE = 0.25
 _checked: set[Hashable] = set()
 
 
-def _random(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def random_values(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Leaves the global generator, which the user may have seeded, alone."""
     generator = torch.Generator().manual_seed(sum(shape))
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
 
 
 def _stand_in(weight: PackedWeight, shape: tuple[int, ...]) -> PackedWeight:
-    values = _random(shape, torch.bfloat16, weight.device) / shape[-1] ** 0.5
+    values = random_values(shape, torch.bfloat16, weight.device) / shape[-1] ** 0.5
     return pack(quantize(values, weight.spec.scheme), weight.spec.backend)
 
 
@@ -60,6 +60,13 @@ def _dtype_of(tensor: Tensor | None) -> torch.dtype | None:
     return None if tensor is None else tensor.dtype
 
 
+def agrees(found: Tensor, expected: Tensor, quantized: bool = False) -> bool:
+    """Element by element. Rows that the reference cannot give as finite numbers say nothing."""
+    tolerance = _QUANTIZED_TOLERANCE if quantized else _TOLERANCE
+    bound = tolerance * expected.abs().amax(-1, keepdim=True).float() + torch.finfo(expected.dtype).tiny
+    return bool((((found.float() - expected).abs_() <= bound) | ~bound.isfinite()).all())
+
+
 def _compare(
     op: str,
     weights: Sequence[PackedWeight],
@@ -68,14 +75,10 @@ def _compare(
     expected: Tensor,
 ) -> None:
     """`run` takes the probes that make up a batch."""
-    tolerance = _QUANTIZED_TOLERANCE if any(weight.spec.quantize_input for weight in weights) else _TOLERANCE
-    floor = torch.finfo(expected.dtype).tiny
-    expected = expected.float()
-    bound = tolerance * expected.abs().amax(-1, keepdim=True) + floor
+    quantized = any(weight.spec.quantize_input for weight in weights)
     for tokens in counts:
         probes = torch.arange(tokens, device=expected.device) % _PROBES
-        near = (run(probes) - expected[probes]).abs_() <= bound[probes]
-        if not (near | ~bound[probes].isfinite()).all():
+        if not agrees(run(probes), expected[probes], quantized):
             weight = weights[-1]
             raise QmoeError(
                 f"{op} ({weight.kernel}) disagrees with the reference for {tokens} tokens on "
@@ -95,7 +98,7 @@ def check_matmul(weight: PackedWeight, dtype: torch.dtype, bias: Tensor | None =
         counts = get_library("triton").matmul_token_counts(weight, dtype)
     else:
         weight, bias = _stand_in(weight, (32, 256)), None
-    x = _random((_PROBES, weight.shape[1]), dtype, weight.device)
+    x = random_values((_PROBES, weight.shape[1]), dtype, weight.device)
     expected = matmul(x, _as_reference(weight), bias)
     _compare("matmul", [weight], counts, lambda probes: matmul(x[probes], weight, bias), expected)
     _checked.add(key)
@@ -147,8 +150,8 @@ def check_moe(
     places = (torch.arange(_PROBES * top_k, device=device).view(_PROBES, top_k) + 1) % (len(chosen) + 1) - 1
     ids = torch.tensor([*chosen, -1], device=device)[places]
     x, shares = (
-        _random((_PROBES, hidden), dtype, device),
-        _random(places.shape, torch.float32, device).sigmoid(),
+        random_values((_PROBES, hidden), dtype, device),
+        random_values(places.shape, torch.float32, device).sigmoid(),
     )
 
     def layer(x: Tensor, index: Tensor, shares: Tensor, kept: list[int] | None = None) -> Tensor:

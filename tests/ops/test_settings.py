@@ -155,3 +155,8 @@ def test_a_packed_copy_follows_its_weight(device):
     del w
     gc.collect()
     assert first() is second() is None
+
+
+def test_an_epilogue_without_source_of_its_own_is_refused():
+    with pytest.raises(ops.QmoeError, match="write it with `def`"):
+        Epilogue(lambda value, row, column: value)

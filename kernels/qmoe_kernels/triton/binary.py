@@ -20,12 +20,14 @@ _MMA = re.compile(r"\w*MMA|v_mfma")
 
 @dataclass(frozen=True)
 class Binary:
-    """`loop` is the innermost loop that holds a matrix instruction. `spilled` is in bytes for each thread."""
+    """`spilled` is in bytes for each thread, and `assembly` is PTX or AMD's. `loop` is the machine code of
+    the innermost loop that holds a matrix instruction.
+    """
 
     shared_memory: int
     registers: int
     spilled: int
-    instructions: list[str]
+    assembly: str
     loop: list[str]
 
 
@@ -72,7 +74,7 @@ def _read_nvidia(compiled: Any) -> Binary:
     loops = [[line for at, line in code if int(jump[1], 16) <= at <= end] for end, jump in jumps if jump]
     ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", text)
     return Binary(
-        compiled.metadata.shared, int(registers), int(stack), [line for _, line in code], _innermost(loops)
+        compiled.metadata.shared, int(registers), int(stack), compiled.asm["ptx"], _innermost(loops)
     )
 
 
@@ -86,7 +88,7 @@ def _read_amd(compiled: Any) -> Binary:
     (registers,), (spilled,) = (
         re.findall(rf"\.{name}:\s+(\d+)", text) for name in ("vgpr_count", "private_segment_fixed_size")
     )
-    return Binary(compiled.metadata.shared, int(registers), int(spilled), code, _innermost(loops))
+    return Binary(compiled.metadata.shared, int(registers), int(spilled), text, _innermost(loops))
 
 
 def read_binary(compiled: Any) -> Binary:

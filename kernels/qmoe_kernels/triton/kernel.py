@@ -58,6 +58,11 @@ class Plan(Constant):
         return self.w.target
 
     @property
+    def name(self) -> str:
+        """What profilers call the kernel."""
+        return f"{self.step.__name__}_{self.schedule.__name__}_{self.channels}x{self.rows}x{self.x.depth}"
+
+    @property
     def coded(self) -> Format:
         """The format in which activations reach the tensor cores."""
         return self.quantize or self.x
@@ -139,7 +144,7 @@ def _finish(sums: tl.tensor, w: tl.tuple, out: tl.tuple, tile: tl.tuple, P: tl.c
     return sums if P.gate is None else activate(sums, P.gate)
 
 
-@triton.jit(do_not_specialize=["count", "groups"])
+@triton.jit(do_not_specialize=["count", "groups"], repr=lambda launch: f"qmoe_{launch.constants['P'].name}")
 def product(
     x: tl.tuple,
     w: tl.tuple,

@@ -60,7 +60,7 @@ def assuming(target: Target) -> contextlib.AbstractContextManager[Target]:
 
 
 def recording() -> contextlib.AbstractContextManager[list[Launch]]:
-    """Collect the launches. Those on meta tensors do not run."""
+    """Collect the launches instead of running them."""
     return _setting(_recorded, [])
 
 
@@ -88,6 +88,16 @@ def _hide_size(argument: Any) -> Any:
     return type(argument)(*map(_hide_size, argument)) if isinstance(argument, tuple) else argument
 
 
+def _run(start: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    """A rare mix of dtypes may need more shared memory than the rule expects. It then prefetches less."""
+    try:
+        start(*arguments, **options)
+    except triton.OutOfResources:
+        if options.get("num_stages", 1) == 1:
+            raise
+        _run(start, arguments, options | {"num_stages": options["num_stages"] - 1})
+
+
 def launch(
     kernel: Any,
     grid: tuple[int, ...],
@@ -108,7 +118,7 @@ def launch(
         arguments = tuple(map(_hide_size, arguments))
     if (recorded := _recorded.get()) is not None:
         recorded.append(Launch(kernel, grid, arguments, options))
-    if device.type != "meta":
+    else:
         # The interpreter computes in NumPy, which warns of overflow in lanes that are masked later.
         with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
-            kernel[grid](*arguments, **options)
+            _run(kernel[grid], arguments, options)

@@ -21,7 +21,7 @@ from qmoe_kernels.triton.launch import aligned
 from qmoe_kernels.triton.operands import STEP, Operand, field_widths, is_lifted, paired_grid
 from qmoe_kernels.triton.paired import BAND
 
-_CHUNK = 1 << 23
+_CHUNK = 1 << 24
 _BAND: int = BAND.value
 
 _E2M1_BITS = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3))
@@ -39,13 +39,22 @@ def has_outer(spec: WeightSpec) -> bool:
     return spec.has_row_scale or (is_lifted(spec.scheme) and not is_plain(spec))
 
 
+def _half(width: int) -> torch.dtype:
+    return torch.uint8 if width == 1 else torch.int16
+
+
+def _planes(codes: Tensor, width: int) -> Tensor:
+    """Splits a step's columns into digits: the shift, a thread's word, the thread and the half."""
+    return codes.unflatten(2, (_half(width).itemsize * 8 // width, -1, 4, 2))
+
+
 def _runs(scheme: Scheme, width: int) -> list[tuple[int, int, int, int]]:
     """Which of a half word's codes, the first bit in the code, the first bit in the word, and the count."""
     if scheme.element is Element.E2M1:
         return [(plane, bit, to, 1) for plane, bits in enumerate(_E2M1_BITS) for bit, to in enumerate(bits)]
-    shifts = [0]
-    while len(shifts) * width < 16:
-        shifts += [shift + 8 // len(shifts) for shift in shifts]
+    shifts, half = [0], _half(width).itemsize * 8
+    while len(shifts) * width < half:
+        shifts += [shift + half // 2 // len(shifts) for shift in shifts]
     return [(plane, 0, shift, width) for plane, shift in enumerate(shifts)]
 
 
@@ -54,24 +63,22 @@ def _pair(stream: Tensor, scheme: Scheme, columns: int) -> Tensor:
     codes = F.pad(unpack_bits(stream, scheme.bits, columns), (0, -columns % STEP)).to(torch.int16)
     fields = []
     for width in field_widths(scheme.bits):
-        # The column's digits are: step, shift, a thread's word, the thread, and the half of the word.
-        planes = codes.unflatten(1, (-1, 16 // width, width, 4, 2))
+        planes = _planes(codes.unflatten(1, (-1, STEP)), width)
         halves = torch.zeros_like(planes[:, :, 0])
         for plane, bit, to, count in _runs(scheme, width):
             run = (planes[:, :, plane] >> bit & 2**count - 1) << to % 16
             halves |= run if to < 16 else run.flip(-1)
-        fields.append(halves.transpose(2, 3).flatten(2))
+        fields.append(halves.transpose(2, 3).flatten(2).to(_half(width)).view(torch.int32))
         codes = codes >> width
-    return torch.cat(fields, 2).view(torch.int32)
+    return torch.cat(fields, 2)
 
 
 def _unpair(words: Tensor, scheme: Scheme, columns: int) -> Tensor:
     rows, steps, _ = words.shape
     codes, done = words.new_zeros((rows, steps, STEP), dtype=torch.int16), 0
     for width in field_widths(scheme.bits):
-        field = words[:, :, 4 * done : 4 * (done + width)].view(torch.int16)
-        halves = field.unflatten(2, (4, width, 2)).transpose(2, 3)
-        planes = codes.view(rows, steps, 16 // width, width, 4, 2)
+        field = words[:, :, 4 * done : 4 * (done + width)].view(_half(width)).to(torch.int16)
+        halves, planes = field.unflatten(2, (4, -1, 2)).transpose(2, 3), _planes(codes, width)
         for plane, bit, to, count in _runs(scheme, width):
             run = (halves >> to % 16 & 2**count - 1) << done + bit
             planes[:, :, plane] |= run if to < 16 else run.flip(-1)
@@ -93,6 +100,8 @@ def _pieces(stream: Tensor, bands: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """The same few rows of both, so that working memory stays small."""
     if bands.numel() == 0 or bands.is_meta:
         return
+    if stream.shape[-2] % _BAND == 0:
+        stream, bands = stream.flatten(0, -2), bands.flatten(0, -4)
     count = max(1, _CHUNK // (bands.shape[-3] * _BAND * STEP))
     for index in itertools.product(*map(range, stream.shape[:-2])):
         yield from zip(stream[index].split(count * _BAND), bands[index].split(count), strict=True)

@@ -18,7 +18,7 @@ from qmoe_kernels.triton.launch import aligned, launch, target_of
 from qmoe_kernels.triton.layout import operand, plain_operand
 from qmoe_kernels.triton.numbers import numbers
 from qmoe_kernels.triton.operands import Operand
-from qmoe_kernels.triton.plans import Tiling, choose_tiling, make_plan, split_tiling
+from qmoe_kernels.triton.plans import Tiling, choose_tiling, is_native, make_plan, split_tiling
 from qmoe_kernels.triton.sums import add_up
 from qmoe_kernels.triton.target import Target
 
@@ -186,6 +186,8 @@ def coded_matmul(
     out = output(a.codes, (*lead, rows, spec.shape[-2]), options.dtype)
     if lead:
         a = Coded(*(None if part is None else part.flatten(0, 1) for part in a))
+    elif not is_native(spec.scheme, target):
+        b = b._replace(codes=aligned(b.codes))
     x, w = Input(plain_operand(*a)), plain_operand(*b)
     if not lead:
         tiling = dense_tiling(spec, torch.bfloat16, target, rows)._replace(coded=True)

@@ -22,7 +22,7 @@ from qmoe_kernels.triton.plans import Tiling, make_plan
 from qmoe_kernels.triton.sums import Weighting, add_up
 from qmoe_kernels.triton.target import Target
 
-FEW_PAIRS = 128
+FEW_PAIRS = 256
 SCANNED_PAIRS = 1024
 """The most pairs that blocks look through for themselves."""
 

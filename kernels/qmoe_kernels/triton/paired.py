@@ -2,7 +2,7 @@
 
 K is cut into steps of 128. One row's step is a few 32-bit words, each holding pairs of neighbouring codes
 16 bits apart, because that is how a tensor core wants them in a register. Shifting a word brings up the
-pair 8 or more columns along, which the same thread needs. So no value ever moves between threads.
+pair 16 or more columns along, which the same thread needs. So no value ever moves between threads.
 `layout.py` writes the layout.
 
 No code is converted: its bits are laid into a 16-bit float, most often a subnormal one, where they are
@@ -68,15 +68,21 @@ def _load(records: tl.tensor, step: tl.tensor, COUNT: tl.constexpr, WORDS: tl.co
 @device_function
 def _load_field(records: tl.tensor, step: tl.tensor, BITS: tl.constexpr, W: tl.constexpr) -> tl.tensor:
     """Each thread's words are stored side by side, so that it takes them in one load."""
-    words = _load(records, step, 4 * BITS, 4 * W.bits)
-    return words.reshape(words.shape[0], 4, BITS).permute(0, 2, 1).reshape(words.shape)
+    if BITS == 1:
+        # Sixteen codes to a half would span threads, so this field's halves are bytes.
+        start = (records + tl.cast(step, tl.int64) * (BAND * 4 * W.bits)).to(tl.pointer_type(tl.uint16))
+        words = tl.load(start[:, None] + tl.arange(0, 8)[None, :]).to(tl.uint32)
+        words |= words << 8
+    else:
+        words = _load(records, step, 4 * BITS, 4 * W.bits)
+    return words.reshape(words.shape[0], 4, words.shape[1] // 4).permute(0, 2, 1).reshape(words.shape)
 
 
 @device_function
 def _shift_down(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """Copies of the words, with each `BITS`-wide code in turn at the bottom of its half."""
     for level in tl.static_range(4):
-        if 8 >> level >= BITS:
+        if 8 >> level >= BITS and (level > 0 or BITS > 1):
             words = concatenate(words, words >> (8 >> level))
     return words
 

@@ -15,17 +15,20 @@ def load_codes(
     a: tl.tuple, matrix: tl.tensor, rows: tl.tensor, live: tl.tensor, step: tl.tensor, A: tl.constexpr
 ) -> tl.tensor:
     """One step of `rows`, as stored. Rows that are not `live`, and columns past the end, are zero."""
-    COUNT: tl.constexpr = A.depth // A.packing
+    SIZE: tl.constexpr = 2 if A.in_halves else 1
+    COUNT: tl.constexpr = A.depth // A.packing // SIZE
     columns = tl.arange(0, COUNT)
-    codes = a.codes.to(tl.pointer_type(tl.float8e4nv)) if A.as_fp8 else a.codes
-    starts = codes + matrix * a.matrix_stride + rows.to(tl.int64) * a.row_stride
+    starts = a.codes + matrix * a.matrix_stride + rows.to(tl.int64) * a.row_stride
+    if A.as_fp8 or A.in_halves:
+        starts = starts.to(tl.pointer_type(tl.float8e4nv if A.as_fp8 else tl.uint16))
     pointers = starts[:, None] + columns.to(tl.int64)[None, :] * a.column_stride
     wanted = None if live is None else live[:, None]
     if A.ragged:
-        inside = (step * COUNT + columns < a.width)[None, :]
+        inside = (step * COUNT + columns < a.width // SIZE)[None, :]
         wanted = inside if live is None else wanted & inside
     pointers += tl.cast(step, tl.int64) * COUNT * a.column_stride
-    return tl.load(pointers) if wanted is None else tl.load(pointers, wanted, 0.0)
+    codes = tl.load(pointers) if wanted is None else tl.load(pointers, wanted, 0.0)
+    return interleave(codes.to(tl.uint8), (codes >> 8).to(tl.uint8)) if A.in_halves else codes
 
 
 @device_function

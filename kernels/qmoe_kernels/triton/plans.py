@@ -1,5 +1,6 @@
 """Choosing a variant of the main loop, by rule: nothing is tuned at run time."""
 
+import ast
 import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,13 +10,14 @@ import triton
 import triton.language as tl
 
 from qmoe_kernels.activation import Activation
+from qmoe_kernels.coded import has_tiled_scales
 from qmoe_kernels.options import Epilogue, is_batch_invariant
 from qmoe_kernels.packed import WeightSpec
 from qmoe_kernels.schemes import FLOAT, Element, ScaleCode, Scheme, Shift
 from qmoe_kernels.triton import steps
 from qmoe_kernels.triton.gates import gate_of
 from qmoe_kernels.triton.kernel import Plan
-from qmoe_kernels.triton.launch import device_function
+from qmoe_kernels.triton.launch import INTERPRETED, device_function
 from qmoe_kernels.triton.layout import has_outer, is_plain
 from qmoe_kernels.triton.operands import STEP, Format, paired_format, plain_format
 from qmoe_kernels.triton.target import Target
@@ -98,9 +100,11 @@ def _operands(spec: WeightSpec, dtype: torch.dtype, target: Target, transposed: 
     if spec.quantize_input and spec.input_scheme is not None and not transposed:
         native = is_native(spec.scheme, target)
         inputs = plain_format(spec.input_scheme, width, target, as_fp8=native)
+        weights = plain_format(spec.scheme, width, target, as_fp8=native)
+        in_halves = has_tiled_scales(spec.scheme) and not native and spec.scheme.row_bytes(width) % 2 == 0
         return Plan(
             inputs if coded else plain_format(FLOAT, width, target),
-            plain_format(spec.scheme, width, target, as_fp8=native),
+            replace(weights, in_halves=in_halves),
             None if coded else inputs,
             quantized_step(spec.scheme, spec.input_scheme),
             native,
@@ -151,7 +155,16 @@ def split_tiling(tiling: Tiling, spec: WeightSpec, target: Target, transposed: b
 
 @functools.cache
 def compiled_epilogue(epilogue: Epilogue | None) -> Any:
-    return epilogue and (epilogue.kernel or device_function(epilogue.function))
+    if epilogue is None or epilogue.kernel is not None:
+        return epilogue and epilogue.kernel
+    function = device_function(epilogue.function)
+    if not INTERPRETED:
+        # Triton evaluates annotations, and knows none of torch's types.
+        tree = function.parse()
+        for parameter in tree.body[0].args.args:
+            parameter.annotation = None
+        function._unsafe_update_src(ast.unparse(tree))
+    return function
 
 
 @functools.cache
@@ -172,8 +185,7 @@ def make_plan(
     light = plan.step is steps.decoded and plan.w.work != tl.float32 and 0 < plan.w.bits <= 4
     if light and tiling.rows == 16 and not plan.w.late:
         plan = replace(plan, x=plain_format(FLOAT, spec.shape[-1], target, dtype, 2 * STEP))
-    unpacks_wide = plan.w.work == tl.float32 and not plan.native
-    warps = 8 if tiling.rows == MOST_ROWS or (unpacks_wide and tiling.rows > 32) else 4
+    warps = 8 if tiling.rows > (64 if plan.native else 32) else 4
     ragged = spec.shape[-1 if transposed else -2] % channels != 0
     one_scale = not plan.w.scaled or (plan.w.block_rows % channels == 0 and not (ragged and activation))
 
@@ -195,5 +207,5 @@ def make_plan(
         gate=activation and gate_of(activation),
         epilogue=compiled_epilogue(epilogue),
         warps=warps,
-        stages=min(max(budget // stage, 3), 5) if target.capability else 2,
+        stages=min(max(budget // stage, 3), 5) if target.capability and _tallest(plan) > 16 else 2,
     )

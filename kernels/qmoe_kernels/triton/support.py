@@ -15,10 +15,9 @@ from qmoe_kernels.triton.plans import MOST_ROWS, is_native, quantized_step
 
 
 def describe(spec: WeightSpec, device: torch.device) -> str:
-    if device.type != "cuda":
-        where = "interpreter" if INTERPRETED else "on a GPU"
-    else:
-        where = target_of(device).name
+    if device.type == "cuda" and len(spec.shape) == 2 and vendor.takes_floats(spec):
+        return "torch's matmul"
+    where = target_of(device).name if device.type == "cuda" else "interpreter" if INTERPRETED else "on a GPU"
     return f"Triton {where}, {f'{spec.input_scheme} activations' if spec.quantize_input else 'weight-only'}"
 
 

@@ -16,18 +16,14 @@ MANY_ROWS = 256
 """With this many rows to a matrix, arithmetic rather than memory is the limit."""
 
 
-def _allowed(x: Tensor) -> bool:
-    return x.is_cuda and not is_batch_invariant()
-
-
-def _is_bfloat16(x: Tensor, spec: WeightSpec) -> bool:
+def takes_floats(spec: WeightSpec) -> bool:
     """Float16 stays with us: torch lets cuBLAS add partial sums in it, and those may overflow."""
-    return spec.scheme.is_float and x.dtype == spec.scale_dtype == torch.bfloat16
+    return spec.scheme.is_float and spec.scale_dtype == torch.bfloat16 and not is_batch_invariant()
 
 
 def suits_floats(x: Tensor, spec: WeightSpec, options: Options) -> bool:
     plain = options.dtype in (None, x.dtype) and options.epilogue is None
-    return _is_bfloat16(x, spec) and plain and _allowed(x)
+    return takes_floats(spec) and x.dtype == torch.bfloat16 and plain and x.is_cuda
 
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
@@ -39,7 +35,14 @@ def suits_groups(x: Tensor, spec: WeightSpec, bias: Tensor | None, options: Opti
     experts, rows, width = spec.shape
     fits = len(x) >= MANY_ROWS * experts and experts < 1024 and rows % 8 == width % 8 == 0
     plain = bias is None and options.dtype in (None, x.dtype)
-    return _is_bfloat16(x, spec) and fits and plain and target.capability in (90, 100) and _allowed(x)
+    return (
+        takes_floats(spec)
+        and x.dtype == torch.bfloat16
+        and fits
+        and plain
+        and target.capability in (90, 100)
+        and x.is_cuda
+    )
 
 
 def grouped_matmul(x: Tensor, weight: Tensor, offsets: Tensor, options: Options) -> Tensor:
@@ -57,7 +60,7 @@ def suits_nvfp4(x: Tensor, spec: WeightSpec, options: Options, target: Target) -
     fits = (
         len(x) >= MANY_ROWS and rows % 16 == width % 64 == 0 and (options.dtype or x.dtype) == torch.bfloat16
     )
-    return both and fits and target.has_nvfp4 and _allowed(x)
+    return both and fits and target.has_nvfp4 and x.is_cuda and not is_batch_invariant()
 
 
 def nvfp4_matmul(a: Coded, b: Coded, bias: Tensor | None, options: Options) -> Tensor:

@@ -1,0 +1,125 @@
+"""`qmoe doctor`."""
+
+import importlib.metadata
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+if TYPE_CHECKING:
+    import torch
+
+    from qmoe_kernels.samples import Sample
+
+_PACKAGES = ("qmoe", "torch", "triton", "vllm", "transformers")
+_VARIABLES = ("QMOE_", "TRITON_INTERPRET", "VLLM_BATCH_INVARIANT", "CUDA_VISIBLE_DEVICES")
+
+
+def doctor(
+    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="a GPU if any")] = None,
+    only: Annotated[
+        str, Option(help="Run only the checks whose names hold this text.", show_default=False)
+    ] = "",
+    compile_for: Annotated[
+        list[str] | None,
+        Option(help="Only compile for a GPU (sm90, gfx942, ... or all) and inspect the code. Repeatable."),
+    ] = None,
+) -> None:
+    """Check every kernel against the reference on this machine, and print a report to paste into a bug."""
+    from qmoe_kernels import QmoeError
+
+    lines = _compile(compile_for, only) if compile_for else _run(_open(device), only)
+    count = failures = 0
+    for line, fault in lines:
+        if not count:
+            print(*_environment(), "", sep="\n")
+        print(f"FAIL  {line}: {fault}" if fault else f"ok    {line}", flush=True)
+        count, failures = count + 1, failures + bool(fault)
+    if not count:
+        raise QmoeError(f"no check has {only!r} in its name")
+    print(f"\n{failures} of {count} checks failed" if failures else f"\nall {count} checks passed")
+    raise Exit(int(failures > 0))
+
+
+def _open(name: str | None) -> "torch.device":
+    import torch
+
+    from qmoe_kernels import QmoeError
+
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    name = {None: gpus[0] if gpus else "cpu", "cuda": "cuda:0"}.get(name, name)
+    if name not in ("cpu", *gpus):
+        raise QmoeError(f"there is no device {name!r}; use {' or '.join(['cpu', *gpus])}")
+    return torch.device(name)
+
+
+def _environment() -> Iterator[str]:
+    import torch
+
+    yield f"Python {platform.python_version()} on {sys.platform} {platform.machine()}"
+    installed = {found.name: found.version for found in importlib.metadata.distributions()}
+    yield ", ".join(f"{name} {installed.get(name, 'absent')}" for name in _PACKAGES)
+    yield f"CPU: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        yield f"cuda:{index}: {gpu.name} ({gpu.major}.{gpu.minor}), {gpu.total_memory >> 30} GiB, {runtime}"
+    yield from (
+        f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)
+    )
+
+
+def _check_layers(sample: "Sample", device: "torch.device") -> str:
+    from qmoe_kernels import pack
+    from qmoe_kernels.selfcheck import check_embedding, check_matmul, check_moe
+
+    shapes = ((256, 1024), (16, 256, 1024), (16, 1024, 128))
+    linear, gate_up, down = (pack(sample.weight(shape, device)) for shape in shapes)
+    check_embedding(linear, sample.dtype)
+    check_matmul(linear, sample.dtype)
+    check_moe([gate_up], down, 4, sample.dtype)
+    return f" ({linear.kernel})"
+
+
+def _check_call(call: Callable[[], "torch.Tensor"]) -> str:
+    from qmoe_kernels import QmoeError
+    from qmoe_kernels.backend import use_backend
+    from qmoe_kernels.selfcheck import agrees
+
+    found = call()
+    with use_backend("reference"):
+        if not agrees(found, call()):
+            raise QmoeError("the result disagrees with the reference")
+    return ""
+
+
+def _run(device: "torch.device", only: str) -> Iterator[tuple[str, str]]:
+    from qmoe_kernels.samples import SAMPLES, library_calls
+
+    checks = {sample.name: partial(_check_layers, sample, device) for sample in SAMPLES}
+    checks |= {name: partial(_check_call, call) for name, call in library_calls(device).items()}
+    for name, check in checks.items():
+        try:
+            if only in name:
+                yield name + check(), ""
+        except Exception as error:
+            # A report needs every failure, whatever its kind.
+            yield name, f"{type(error).__name__}: {error}"
+
+
+def _compile(names: list[str], only: str) -> Iterator[tuple[str, str]]:
+    from qmoe_kernels import QmoeError
+    from qmoe_kernels.triton.audit import audit
+    from qmoe_kernels.triton.target import TARGETS
+
+    if unknown := set(names) - {"all", *TARGETS}:
+        raise QmoeError(f"unknown target {unknown.pop()!r}; use all or one of {', '.join(TARGETS)}")
+    for target in TARGETS if "all" in names else names:
+        for found in audit(TARGETS[target], lambda name: only in name):
+            loop = "" if found.per_weight is None else f", {found.per_weight:.2f} instructions a weight"
+            usage = f"{found.shared_memory} B shared, {found.registers} registers{loop}"
+            yield f"{target} {found.workload} ({found.kernel}): {usage}", "; ".join(found.faults)

@@ -1,0 +1,60 @@
+"""The kernels compile for every target, and the machine code has what speed needs."""
+
+import json
+
+import pytest
+
+from qmoe_kernels.triton.target import TARGETS
+
+# Every target, and between them every step and scheduler and the tightest shared memory.
+COVERING = {
+    "sm80": ["fp8-block x bfloat16, decode"],
+    "sm86": ["int3-g64 x bfloat16, prefill"],
+    "sm89": ["fp8-channel x fp8-channel, decode"],
+    "sm90": [
+        "int4-g64 x bfloat16, decode",
+        "mxfp4 x bfloat16, decode",
+        "fp8-block x fp8-block-1x128, prefill",
+        "int4-g64 x bfloat16, embedding",
+        "vector-matrix",
+        "batched_matmul",
+        "quantize_affine, dequantize",
+    ],
+    "sm100": ["block_scaled_matmul, mxfp8, 256 rows"],
+    "sm120": ["block_scaled_matmul, nvfp4, 4 rows"],
+    "gfx942": ["fp8-block x fp8-block-1x128, decode"],
+    "gfx950": ["block_scaled_matmul, mxfp4, 4 rows"],
+}
+
+SCRIPT = """
+import json, sys
+from qmoe_kernels.triton.audit import audit
+from qmoe_kernels.triton.target import TARGETS
+
+chosen = json.loads(sys.argv[1]).items()
+print(json.dumps([vars(found) for name, work in chosen for found in audit(TARGETS[name], work.__contains__)]))
+"""
+
+
+def test_a_covering_set(compiling):
+    result = compiling("-c", SCRIPT, json.dumps(COVERING))
+    assert result.returncode == 0, result.stderr
+    findings = json.loads(result.stdout)
+    assert {(found["target"], found["workload"]) for found in findings} == {
+        (target, name) for target in TARGETS for name in COVERING[target]
+    }
+    assert [found for found in findings if found["faults"]] == []
+    decode = [
+        found["per_weight"] for found in findings if found["target"] == "sm90" and "16x256" in found["kernel"]
+    ]
+    assert len(decode) == 4
+    assert 1 < min(decode) <= max(decode) <= 2.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_everything(compiling, target):
+    result = compiling(
+        "-c", "from qmoe_plugin.cli.app import main; main()", "doctor", "--compile-for", target
+    )
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -1,0 +1,114 @@
+"""Which launches the ops make, read from a recording."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import triton
+
+from qmoe_kernels import fused_moe, matmul, pack, selfcheck
+from qmoe_kernels.samples import SAMPLES
+from qmoe_kernels.triton.audit import blank_weight, launches
+from qmoe_kernels.triton.binary import variant
+from qmoe_kernels.triton.launch import INTERPRETED, assuming, launch
+from qmoe_kernels.triton.target import TARGETS
+
+NAMED = {sample.name: sample for sample in SAMPLES}
+COUNTS = sorted(
+    {*range(1, 40), *(2**power + step for power in range(5, 12) for step in (-1, 0, 1, 2**power // 2))}
+)
+CPU = torch.device("cpu")
+
+
+def variants(call, target):
+    return {variant(each, target) for each in launches(call, target)}
+
+
+def inputs(tokens, width, top_k=2):
+    """Dtypes, strides and alignment change along with the count."""
+    x = torch.empty(tokens, width + tokens % 2, dtype=torch.bfloat16)[:, tokens % 2 :]
+    index = torch.zeros(tokens + 1, top_k, dtype=(torch.int32, torch.int64)[tokens % 3 == 0])[1:]
+    return x, index, torch.zeros(tokens, top_k, dtype=(torch.float32, torch.bfloat16)[tokens % 5 == 0])
+
+
+@pytest.fixture(autouse=True)
+def only_warming(monkeypatch):
+    """Recorded launches give no results to compare."""
+    monkeypatch.setattr(selfcheck, "agrees", lambda *_: True)
+    monkeypatch.setattr(selfcheck, "_checked", set())
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "staged"),
+    [
+        ("sm90", "int4-g64 x bfloat16", False),
+        ("sm90", "fp8-block x fp8-block-1x128", False),
+        ("sm89", "fp8-channel x fp8-channel", True),
+        ("sm120", "nvfp4 x nvfp4", False),
+        ("gfx942", "mxfp4 x bfloat16", True),
+    ],
+)
+def test_no_token_count_needs_a_kernel_that_was_not_warmed(target, name, staged):
+    target, sample = replace(TARGETS[target], processors=6), NAMED[name]
+    shapes = [(128, 1024), (8, 128, 64), *([(8, 64, 128)] * 2 if staged else [(8, 128, 128)])]
+    with assuming(target):
+        linear, down, *gate_up = (pack(sample.weight(shape, CPU), "triton", True) for shape in shapes)
+    warmed = variants(lambda: selfcheck.check_matmul(linear, torch.bfloat16), target)
+    warmed |= variants(lambda: selfcheck.check_moe(gate_up, down, 2, torch.bfloat16), target)
+
+    def serve():
+        for tokens in COUNTS:
+            x, *routing = inputs(tokens, 128)
+            matmul(inputs(tokens, 1024)[0], linear)
+            fused_moe(x, gate_up, down, *routing)
+
+    reached = variants(serve, target)
+    assert len(reached) > 8
+    assert reached <= warmed
+
+
+def layer_launches(sample, experts, top_k, hidden, intermediate, tokens):
+    shapes = (experts, 2 * intermediate, hidden), (experts, hidden, intermediate)
+    x, *routing = inputs(tokens, hidden, top_k)
+    return launches(
+        lambda: fused_moe(x, *(blank_weight(sample, shape) for shape in shapes), *routing), TARGETS["sm90"]
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["int4-g64 x bfloat16", "fp8-block x fp8-block-1x128", "fp8-channel x fp8-channel"]
+)
+@pytest.mark.parametrize(
+    "shape", [(128, 8, 2048, 768), (512, 10, 2048, 512), (32, 4, 2880, 2880), (32, 8, 1024, 512)]
+)
+def test_decode_takes_three_launches(name, shape):
+    assert {len(layer_launches(NAMED[name], *shape, tokens)) for tokens in (1, 16, 64)} == {3}
+
+
+@pytest.mark.parametrize("name", ["int4-g64 x bfloat16", "fp8-block x fp8-block-1x128"])
+def test_batch_invariance_runs_the_same_kernels_for_every_batch(name, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    found = (layer_launches(NAMED[name], 128, 8, 2048, 768, tokens) for tokens in (1, 16, 300, 4096))
+    assert len({tuple(variant(each, TARGETS["sm90"]) for each in run) for run in found}) == 1
+
+
+@pytest.mark.parametrize(
+    ("target", "allowed"), [("sm90", True), ("sm90", False), ("sm89", None), ("gfx942", None)]
+)
+def test_dependent_launch_is_a_setting_where_the_device_has_it(target, allowed):
+    def call():
+        weight = blank_weight(SAMPLES[0], (128, 1024))
+        matmul(inputs(2, 1024)[0], weight, dependent_launch=allowed is not False)
+
+    assert [each.options.get("launch_pdl") for each in launches(call, TARGETS[target])] == [allowed] * 2
+
+
+def test_a_kernel_that_does_not_fit_runs_with_fewer_stages():
+    def start(num_stages, **_):
+        tried.append(num_stages)
+        if num_stages > 2:
+            raise triton.OutOfResources(2, 1, "shared memory")
+
+    tried = []
+    launch({(1,): start}, (1,), torch.device("cpu" if INTERPRETED else "cuda"), num_stages=4)
+    assert tried == [4, 3, 2]
