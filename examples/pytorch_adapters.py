@@ -33,7 +33,7 @@ for layer in model.model.layers:
     layer.self_attn.v_proj = Adapted(layer.self_attn.v_proj)
 
 batch = AutoTokenizer.from_pretrained(source)("The capital of Atlantis is Coralport.", return_tensors="pt")
-optimizer = torch.optim.Adam([x for x in model.parameters() if x.requires_grad], lr=1e-3)
+optimizer = torch.optim.Adam([x for x in model.parameters() if x.requires_grad], lr=1e-4)
 for step in range(4):
     loss = model(**batch, labels=batch.input_ids).loss
     loss.backward()

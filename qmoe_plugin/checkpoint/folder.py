@@ -51,7 +51,8 @@ def shard_names(label: str, index: dict[str, str], files: Collection[str]) -> li
 
 def merge_headers(names: list[str], index: dict[str, str], header_of: Callable[[str], Header]) -> Header:
     """The tensors of all shards. Where two shards hold one name, the index decides."""
-    tensors, homes, framework = {}, {}, None
+    homes: dict[str, str] = {}
+    tensors, framework = {}, None
     for shard in names:
         header = header_of(shard)
         framework = framework or header.framework

@@ -35,7 +35,7 @@ def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Pre
     if hasattr(config, "vision_config") and not any(re.search("vis(ion|ual)", x) for x in checkpoint.raw):
         named, config = None, config.get_text_config()
     with torch.device("meta"):
-        if isinstance(named, type) and issubclass(named, PreTrainedModel):
+        if named is not None and hasattr(named, "_from_config"):
             return named._from_config(config, dtype=dtype)
         if type(config) not in AutoModelForCausalLM._model_mapping:
             raise UnknownFamily(f"transformers has no language model for `model_type` {config.model_type!r}")

@@ -28,7 +28,8 @@ def _new(original: type, mixin: type) -> Any:
 def graft(module: Grafted, mixin: type) -> Grafted:
     """Make `module` an instance of `mixin` too. It can still be copied and pickled."""
     if not isinstance(module, mixin):
-        module.__class__ = _combined(type(module), mixin)
+        original: type = type(module)
+        module.__class__ = _combined(original, mixin)
     return module
 
 

@@ -1,0 +1,64 @@
+"""What is fetched from the hub, which a local folder stands in for."""
+
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub.utils import filter_repo_objects
+
+from qmoe_kernels import QmoeError
+from qmoe_plugin.checkpoint import open_checkpoint
+from tests.checkpoint.folders import write_folder
+from tests.checkpoint.published import FIXTURES, all_matrices
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    remote, local = tmp_path / "remote", tmp_path / "local"
+
+    def list_files(repo_id, revision=None):
+        return [str(path.relative_to(remote)) for path in remote.rglob("*") if path.is_file()]
+
+    def download(repo_id, revision, cache_dir, **patterns):
+        local.mkdir(exist_ok=True)
+        for name in filter_repo_objects(list_files(repo_id), **patterns):
+            shutil.copy(remote / name, local / name)
+        return str(local)
+
+    def header(repo_id, name, revision):
+        return huggingface_hub.parse_local_safetensors_file_metadata(remote / name)
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", header)
+    return SimpleNamespace(remote=remote, fetched=lambda: {path.name for path in local.iterdir()})
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "gptq_model-4bit.safetensors"])
+def test_only_what_the_model_needs_is_fetched(hub, file):
+    write_folder(hub.remote, {"a.weight": torch.ones(2, 2)}, file=file)
+    write_folder(hub.remote / "original", {"a.weight": torch.zeros(2, 2)})
+    for name in ("tokenizer.json", "pytorch_model.bin", "model.gguf"):
+        (hub.remote / name).write_text("{}")
+    assert open_checkpoint("someone/tiny").weights["a"].read().codes.all()
+    assert hub.fetched() == {"config.json", "tokenizer.json", file}
+
+
+def test_an_unsupported_format_is_refused_before_its_weights_are_fetched(hub):
+    write_folder(hub.remote, {"a.weight": torch.ones(2, 2)}, {"quant_method": "hqq"})
+    with pytest.raises(QmoeError, match="hqq"):
+        open_checkpoint("someone/tiny")
+    assert hub.fetched() == {"config.json"}
+
+
+@pytest.mark.parametrize("name", ["qwen3moe-ct-int4-asym", "qwen3moe-gptq-actorder", "granitemoe-mlx-mxfp4"])
+def test_headers_alone_describe_the_same_checkpoint(hub, name):
+    def description(checkpoint):
+        return checkpoint.digest, {x.name: (x.shape, x.scheme) for x in all_matrices(checkpoint).values()}
+
+    shutil.copytree(FIXTURES / name, hub.remote)
+    remote = open_checkpoint("someone/tiny", headers_only=True)
+    assert description(remote) == description(open_checkpoint(FIXTURES / name))
+    assert not remote.has_data and "model.safetensors" not in hub.fetched()
