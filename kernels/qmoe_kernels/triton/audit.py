@@ -120,7 +120,9 @@ def _threads(plan: Plan) -> int:
 def _loop_faults(launch: Launch, plan: Plan, binary: Binary) -> Iterator[str]:
     if (instruction := _expected_instruction(plan)) not in binary.assembly:
         yield f"no {instruction}"
-    products, waits = (sum(word in line for line in binary.loop) for word in ("GMMA", "WARPGROUP.DEPBAR"))
+    products, waits = (
+        sum(bool(re.match(form, line)) for line in binary.loop) for form in (".GMMA", "WARPGROUP.DEPBAR.*0x0")
+    )
     if waits >= products > 4:
         yield "each matrix instruction waits for the last"
     # The widest field of the codes, and the activations where they are enough, must come 16 bytes at a time.

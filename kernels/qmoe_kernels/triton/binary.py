@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from qmoe_kernels.triton.launch import Launch
+from qmoe_kernels.triton.launch import Launch, for_compiler
 from qmoe_kernels.triton.target import Target
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?(.*?);")
@@ -42,9 +42,10 @@ def _specialize(launch: Launch, target: Target) -> tuple[Any, ...]:
     kernel, backend = launch.kernel, make_backend(_gpu_target(target))
     if not isinstance(kernel, JITFunction):
         kernel = JITFunction(kernel.fn, **kernel.kwargs)
+    arguments = (for_compiler(argument, target) for argument in launch.arguments)
     keywords = launch.options | {"debug": bool(kernel.debug)}
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    return kernel, backend, keywords, *bind(*launch.arguments, **keywords)
+    return kernel, backend, keywords, *bind(*arguments, **keywords)
 
 
 def variant(launch: Launch, target: Target) -> tuple[Any, ...]:

@@ -6,11 +6,11 @@ from typing import Any
 import triton.language as tl
 
 from qmoe_kernels.activation import Activation, Nonlinearity
-from qmoe_kernels.triton.launch import Constant, device_function
+from qmoe_kernels.triton.launch import device_function
 
 
 @dataclass(frozen=True)
-class Gate(Constant):
+class Gate:
     """An `Activation` for a kernel."""
 
     function: Any

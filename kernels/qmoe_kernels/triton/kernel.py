@@ -10,7 +10,7 @@ from torch import Tensor
 from qmoe_kernels.triton import inputs
 from qmoe_kernels.triton.gates import Gate, activate
 from qmoe_kernels.triton.intrinsics import await_inputs, convert, uniform
-from qmoe_kernels.triton.launch import Constant, device_function
+from qmoe_kernels.triton.launch import device_function
 from qmoe_kernels.triton.operands import Format
 from qmoe_kernels.triton.target import Target
 
@@ -21,7 +21,7 @@ _NO_ROWS = tl.constexpr(-2)
 
 
 @dataclass(frozen=True)
-class Plan(Constant):
+class Plan:
     """One variant of `product`.
 
     Attributes:
@@ -144,7 +144,9 @@ def _finish(sums: tl.tensor, w: tl.tuple, out: tl.tuple, tile: tl.tuple, P: tl.c
     return sums if P.gate is None else activate(sums, P.gate)
 
 
-@triton.jit(do_not_specialize=["count", "groups"], repr=lambda launch: f"qmoe_{launch.constants['P'].name}")
+@triton.jit(
+    do_not_specialize=["count", "groups"], repr=lambda launch: f"qmoe_{launch.constants['P'].name.value}"
+)
 def product(
     x: tl.tuple,
     w: tl.tuple,

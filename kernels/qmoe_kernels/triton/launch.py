@@ -1,15 +1,15 @@
 """Starting a kernel: on a GPU, in Triton's interpreter, or only on paper."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from qmoe_kernels.errors import QmoeError
@@ -25,12 +25,20 @@ def device_function(function: Callable[..., Any]) -> Any:
 
 @dataclass(frozen=True)
 class Constant:
-    """Compile-time parameters of a kernel, device functions among them."""
+    """A dataclass of compile-time parameters as the compiler is given it: each attribute is a constexpr."""
 
-    @functools.cached_property
+    parameters: Any
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.parameters, name)
+        return tl.constexpr(Constant(found) if is_dataclass(found) else found)
+
+    @property
     def cache_key(self) -> str:
-        """Triton keys its disk cache on this, so it has to follow the source of the device functions."""
-        values = (getattr(self, field.name) for field in fields(self))
+        """Triton keys its disk cache on this, so it has to follow the source of device functions within."""
+        values = (
+            Constant(value) if is_dataclass(value) else value for value in vars(self.parameters).values()
+        )
         return repr([getattr(value, "cache_key", value) for value in values])
 
 
@@ -81,11 +89,15 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _hide_size(argument: Any) -> Any:
+def for_compiler(argument: Any, target: Target) -> Any:
     """On AMD, Triton compiles apart for tensors under and over 2 GB, unless they are wrapped."""
+    if is_dataclass(argument):
+        return Constant(argument)
+    if target.capability or not isinstance(argument, Tensor | tuple):
+        return argument
     if isinstance(argument, Tensor):
         return triton.runtime.jit.TensorWrapper(argument, argument.dtype)
-    return type(argument)(*map(_hide_size, argument)) if isinstance(argument, tuple) else argument
+    return type(argument)(*(for_compiler(part, target) for part in argument))
 
 
 def _run(start: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -114,11 +126,12 @@ def launch(
     target = target_of(device)
     if target.has_dependent_launch:
         options["launch_pdl"] = dependent
-    if not target.capability and not INTERPRETED:
-        arguments = tuple(map(_hide_size, arguments))
     if (recorded := _recorded.get()) is not None:
         recorded.append(Launch(kernel, grid, arguments, options))
-    else:
+    elif INTERPRETED:
         # The interpreter computes in NumPy, which warns of overflow in lanes that are masked later.
-        with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
+        with np.errstate(all="ignore"):
             _run(kernel[grid], arguments, options)
+    else:
+        with torch.cuda.device(device):
+            _run(kernel[grid], tuple(for_compiler(argument, target) for argument in arguments), options)

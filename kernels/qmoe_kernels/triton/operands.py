@@ -12,7 +12,6 @@ from torch import Tensor
 from qmoe_kernels.quantizers.rounding import largest_element
 from qmoe_kernels.schemes import MXFP4, Element, ScaleCode, Scheme, Shift
 from qmoe_kernels.triton import codes, paired, plain
-from qmoe_kernels.triton.launch import Constant
 from qmoe_kernels.triton.target import Target
 
 STEP = 128
@@ -47,7 +46,7 @@ class Operand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Format(Constant):
+class Format:
     """How to read an operand.
 
     Attributes:
