@@ -1,14 +1,25 @@
 """The contenders that need only torch: qmoe itself, and a loop over experts."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from qmoe_kernels import Scheme, fused_moe, pack, quantize
+from qmoe_kernels.schemes import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, MXFP8, fp8_block
 from qmoe_plugin.bench.layer import Batch, Call, Contender, Layer
+
+_INPUT_SCHEMES = {
+    FP8_BLOCK: fp8_block(1, 128),
+    FP8_CHANNEL: FP8_CHANNEL,
+    FP8_TENSOR: FP8_CHANNEL,
+    MXFP8: MXFP8,
+}
+"""What FP8 checkpoints declare, and GPU peers use. A device without FP8 products ignores it."""
 
 
 def ours(layer: Layer, scheme: Scheme) -> Contender:
-    shape, gate_up, down = layer.shape, quantize(layer.gate_up, scheme), quantize(layer.down, scheme)
+    shape, inputs = layer.shape, _INPUT_SCHEMES.get(scheme)
+    gate_up, down = (replace(quantize(w, scheme), input_scheme=inputs) for w in (layer.gate_up, layer.down))
     run = partial(
         fused_moe,
         gate_up_bias=layer.gate_up_bias,

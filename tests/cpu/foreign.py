@@ -38,7 +38,7 @@ class Build:
         kernels = compiler.build(folder / "kernels.so", flags, compiler=self.compiler)
         runner = folder / "runner"
         command = [self.compiler, "-std=c++20", "-fopenmp", *self.sanitizers, HERE / "runner.cpp"]
-        subprocess.run([*command, "-o", runner, "-ldl"], check=True)
+        subprocess.run([*command, "-o", runner, "-ldl", "-rdynamic"], check=True)
         return subprocess.Popen(
             [*self.launcher, runner, kernels], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
@@ -55,6 +55,7 @@ EMULATED = (
 )
 BUILDS = {
     "avx512-emulated": Build((*EMULATED, "-O1"), "avx2"),
+    "avx512-emulated-sanitized": Build(EMULATED, "avx2", sanitizers=SANITIZERS),
     "neon": Build(tuple(compiler.ISA_FLAGS["neon"]), **ARM),
     "arm-portable": Build((), **ARM),
     **{

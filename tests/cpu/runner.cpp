@@ -32,6 +32,9 @@ int call(void* function, const int64_t* integers, const float* floats, std::inde
 
 }  // namespace
 
+// GCC 12's leak check crashes on the thread-local storage of a library that was loaded at run time.
+extern "C" const char* __asan_default_options() { return "intercept_tls_get_addr=0"; }
+
 int main(int, char** arguments) {
   void* library = dlopen(arguments[1], RTLD_NOW);
   if (!library) return std::fputs(dlerror(), stderr), 1;
