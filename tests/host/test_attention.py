@@ -68,7 +68,7 @@ LENGTHS = (3, 38, 200)
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "block_size"),
-    [(4, 2, 64, 16), (1, 1, 6, 16), (7, 1, 24, 48), (3, 3, 72, 128), (64, 1, 16, 32)],
+    [(4, 2, 64, 16), (1, 1, 4, 16), (2, 1, 6, 16), (7, 1, 24, 48), (3, 3, 72, 128), (64, 1, 16, 32)],
 )
 def test_shapes(heads, kv_heads, size, block_size, dtype):
     Sequences(LENGTHS, heads, kv_heads, size, block_size, dtype).serve()

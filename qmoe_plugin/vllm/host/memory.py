@@ -1,5 +1,6 @@
 """How large the KV cache is, and pages that are taken on first use and can be given back."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -29,6 +30,8 @@ def default_kv_cache_bytes(sequence_bytes: int, max_sequences: int, free: int, l
 def lazy_zeros(size: int, device: torch.device) -> torch.Tensor:
     """Zeroed bytes that take no memory until they are written."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # Attention is faster on huge pages, where the system has them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.int8)
 
 

@@ -14,10 +14,12 @@
 namespace qmoe {
 namespace {
 
-constexpr int kTile = 16;          // tokens in a tile, and columns in a product
-constexpr int kChunk = 4 * kTile;  // keys between updates of the softmax
+constexpr int kTile = 16;  // tokens in a tile, and columns in a panel of a product
+constexpr int kTiles = 4;
+constexpr int kChunk = kTiles * kTile;  // keys between updates of the softmax
 constexpr int kVectors = kTile / kLanes;
-constexpr int kRegisterRows = 12 / kVectors;
+constexpr int kSums = 12;  // registers for a product's sums
+constexpr int kRegisterRows = std::min(6, kSums / kVectors);
 constexpr int kTaskRows = 48;  // query rows that share one pass over the cache
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -30,35 +32,34 @@ struct Rows {
   T* operator[](int64_t row) const { return data + row * stride; }
 };
 
-// c [R, 16] = (c or 0) + a [R, depth] @ b [depth, 16]. Prefetches `ahead` elements past what it reads of b.
-template <int R, class T>
-void multiply_block(Rows<float> a, Rows<const T> b, Rows<float> c, int64_t depth, bool add, int64_t ahead) {
-  f32v sums[R][kVectors];
-  unroll<R * kVectors>([&](auto i) {
-    sums[i / kVectors][i % kVectors] = add ? load(c[i / kVectors] + i % kVectors * kLanes) : f32v{};
-  });
-  for (int64_t k = 0; k < depth; ++k) {
-    f32v columns[kVectors];
-    __builtin_prefetch(b[k] + ahead);
-    unroll<kVectors>([&](auto v) { columns[v] = load(b[k] + v * kLanes); });
-    unroll<R>([&](auto r) {
-      const f32v factor = splat(a[r][k]);
-      unroll<kVectors>([&](auto v) { sums[r][v] = fma(factor, columns[v], sums[r][v]); });
-    });
-  }
-  unroll<R * kVectors>(
-      [&](auto i) { store(c[i / kVectors] + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]); });
-}
+// R rows of a product, in registers. The fewer the rows, the more panels run side by side.
+template <int R>
+struct Product {
+  static constexpr int kPanels = std::min<int>(kTiles, std::bit_floor(unsigned(kSums / (R * kVectors))));
+  static constexpr int kWidth = kPanels * kVectors;
+  f32v sums[R * kWidth] = {};
 
-template <class T>
-void multiply(int64_t rows, Rows<float> a, Rows<const T> b, Rows<float> c, int64_t depth, bool add,
-              int64_t ahead) {
-  for (int64_t row = 0; row < rows; row += kRegisterRows)
-    unroll<kRegisterRows>([&](auto i) {
-      if (i + 1 == std::min<int64_t>(rows - row, kRegisterRows))
-        multiply_block<i + 1>({a[row], a.stride}, b, {c[row], c.stride}, depth, add, ahead);
-    });
-}
+  QMOE_INLINE void read(Rows<float> from) {
+#pragma GCC unroll 12
+    for (int i = 0; i < R * kWidth; ++i) sums[i] = load(from[i / kWidth] + i % kWidth * kLanes);
+  }
+
+  QMOE_INLINE void write(Rows<float> to) const {
+#pragma GCC unroll 12
+    for (int i = 0; i < R * kWidth; ++i) store(to[i / kWidth] + i % kWidth * kLanes, sums[i]);
+  }
+
+  // Adds a [R, depth] @ b, where panel p of b is `panel(p)` [depth, 16]. Prefetches `ahead(p)` further on.
+  QMOE_INLINE void add(Rows<float> a, int64_t depth, auto panel, auto ahead) {
+    for (int64_t k = 0; k < depth; ++k)
+#pragma GCC unroll 12
+      for (int i = 0; i < R * kWidth; ++i) {
+        const int row = i / kWidth, p = i % kWidth / kVectors, column = i % kVectors * kLanes;
+        if (row == 0 && column == 0) __builtin_prefetch(panel(p)[k] + ahead(p));
+        sums[i] = fma(splat(a[row][k]), load(panel(p)[k] + column), sums[i]);
+      }
+  }
+};
 
 // `_Batch` in host_ops.py.
 struct Batch {
@@ -95,7 +96,7 @@ class Attention : Layer, Batch {
   void run(Rows<const T> query, Rows<const T> key, Rows<const T> value, Rows<T> out) const {
     check(key.data != nullptr);
     const std::vector<Task> tasks = split(omp_get_max_threads());
-    const int64_t scratch_size = kTaskRows * (2 * padded_ + kChunk);
+    const int64_t scratch_size = kTaskRows * 2 * padded_ + kRegisterRows * kChunk;
     const Buffer<float> scratch(omp_get_max_threads() * scratch_size);
 #pragma omp parallel
     {
@@ -112,7 +113,7 @@ class Attention : Layer, Batch {
   }
 
  private:
-  const int64_t group_ = heads / kv_heads, padded_ = round_up(head_size, kTile);
+  const int64_t group_ = heads / kv_heads, padded_ = round_up(head_size, kChunk);
 
   int64_t queries(int64_t sequence) const { return query_starts[sequence + 1] - query_starts[sequence]; }
   int64_t first_visible(int64_t position) const {
@@ -125,6 +126,7 @@ class Attention : Layer, Batch {
   }
 
   void check(bool appends) const {
+    if (head_size < kTiles) throw std::invalid_argument("attention: a head needs at least 4 values");
     if (query_starts[0] != 0 || query_starts[sequences] > tokens)
       throw std::invalid_argument("attention: the sequences' queries do not fit the batch");
     for (int64_t s = 0; s < sequences; ++s) {
@@ -209,6 +211,41 @@ class Attention : Layer, Batch {
     row.total += reduce_sum(total);
   }
 
+  // A tile of a chunk: which of its tokens are in use, and how far it is to the next chunk's.
+  struct Tile {
+    const T* data;
+    int64_t first, count, ahead;
+  };
+
+  template <int R>
+  void score(const Tile* tiles, Rows<float> query, Rows<float> scores) const {
+    for (int t = 0; t < kTiles; t += Product<R>::kPanels) {
+      if (std::none_of(tiles + t, tiles + t + Product<R>::kPanels, [](auto& tile) { return tile.count; }))
+        continue;
+      const auto keys = [&](int p) { return Rows<const T>{tiles[t + p].data + kTile * head_size, kTile}; };
+      Product<R> product;
+      product.add(query, head_size, keys, [&](int p) { return tiles[t + p].ahead; });
+      product.write({scores.data + t * kTile, kChunk});
+    }
+  }
+
+  // Columns past head_size run on into the rest of the tile, and their sums are dropped.
+  template <int R>
+  void mix(const Tile* tiles, Rows<float> weights, Rows<float> sums) const {
+    for (int64_t column = 0; column < head_size; column += Product<R>::kPanels * kTile) {
+      Product<R> product;
+      product.read({sums.data + column, padded_});
+      for (int t = 0; t < kTiles; ++t) {
+        const Tile& tile = tiles[t];
+        const T* start = tile.data + tile.first * head_size + column;
+        const auto values = [&](int p) { return Rows<const T>{start + p * kTile, head_size}; };
+        product.add({weights.data + t * kTile + tile.first, kChunk}, tile.count, values,
+                    [&](int) { return tile.ahead; });
+      }
+      product.write({sums.data + column, padded_});
+    }
+  }
+
   void attend(const Task& task, Rows<const T> query, Rows<T> out, float* scratch) const {
     const Rows<float> scaled{scratch, padded_}, sums{scaled[kTaskRows], padded_},
         scores{sums[kTaskRows], kChunk};
@@ -229,26 +266,21 @@ class Attention : Layer, Batch {
       return tile(table[at / block_size], task.kv_head, at % block_size);
     };
     for (int64_t chunk = begin / kChunk * kChunk; chunk < end; chunk += kChunk) {
-      const auto for_tiles = [&](auto body) {
-        for (int64_t at = std::max(chunk, begin / kTile * kTile); at < std::min(end, chunk + kChunk);
-             at += kTile) {
-          const T* values = tile_at(at);
-          body(at, values, at + kChunk < end ? tile_at(at + kChunk) - values : 0);
-        }
-      };
-      for_tiles([&](int64_t at, const T* values, int64_t ahead) {
-        const Rows<const T> keys{values + kTile * head_size, kTile};
-        multiply(task.rows, scaled, keys, {scores.data + (at - chunk), kChunk}, head_size, false, ahead);
-      });
-      for (int64_t r = 0; r < task.rows; ++r) weigh(rows[r], chunk, scores[r], sums[r]);
-      for_tiles([&](int64_t at, const T* values, int64_t ahead) {
-        const int64_t first = std::max(at, begin), count = std::min(at + kTile, end) - first;
-        // Columns past head_size run on into the tile's next row, and their sums are dropped.
-        for (int64_t i = 0; i < head_size; i += kTile)
-          multiply<T>(task.rows, {scores.data + (first - chunk), kChunk},
-                      {values + (first - at) * head_size + i, head_size}, {sums.data + i, padded_}, count,
-                      true, ahead);
-      });
+      Tile tiles[kTiles];
+      for (int t = 0; t < kTiles; ++t) {
+        // An unused tile stands on a used one, and its scores are masked.
+        const int64_t at = chunk + t * kTile, first = std::clamp(at, begin, end - 1);
+        const int64_t count = std::max<int64_t>(0, std::min(at + kTile, end) - std::max(at, begin));
+        const T* data = tile_at(first);
+        tiles[t] = {data, first % kTile, count, at + kChunk < end ? tile_at(at + kChunk) - data : 0};
+      }
+      for (int64_t row = 0; row < task.rows; row += kRegisterRows)
+        unroll<kRegisterRows>([&](auto last) {
+          if (last != std::min<int64_t>(task.rows - row, kRegisterRows) - 1) return;
+          score<last + 1>(tiles, {scaled[row], padded_}, scores);
+          for (int r = 0; r <= last; ++r) weigh(rows[row + r], chunk, scores[r], sums[row + r]);
+          mix<last + 1>(tiles, scores, {sums[row], padded_});
+        });
     }
 
     for (int64_t r = 0; r < task.rows; ++r) {
