@@ -38,11 +38,9 @@ class Sample(NamedTuple):
 
 
 SAMPLES = (
-    *map(
-        Sample, ("int4-g64", "int4-g128-zp", "int2-g64", "int3-g64", "int5-g64", "int6-g32", "int8-g128-sym")
-    ),
-    *map(Sample, ("mxfp4", "nvfp4", "mxfp8", "fp8-block", "fp8-channel", "float")),
-    Sample("int4-g128-zp", dtype=torch.float16),
+    *map(Sample, ("int4-g64", "int3-g64", "int6-g32", "int8-g128-zp")),
+    *map(Sample, ("mxfp4", "nvfp4", "mxfp8", "fp8-block", "float")),
+    Sample("int4-g128-sym", dtype=torch.float16),
     Sample("int4-g64", dtype=torch.float32),
     Sample("fp8-block", FP8_GROUP),
     Sample("fp8-channel", FP8_CHANNEL),

@@ -137,6 +137,7 @@ def torch_fp8(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
 
         def multiply(rows: Tensor, which: int, ends: Tensor) -> Tensor:
             (codes, scale), w = _compiled(_per_token_fp8)(rows), weights[which]
+            assert w.row_scale is not None
             return torch._scaled_grouped_mm(
                 codes, w.codes.view(codes.dtype).mT, scale, w.row_scale, ends, out_dtype=DTYPE
             )

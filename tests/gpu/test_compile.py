@@ -47,7 +47,7 @@ def test_a_covering_set(compiling):
     decode = [
         found["per_weight"] for found in findings if found["target"] == "sm90" and "16x256" in found["kernel"]
     ]
-    assert len(decode) == 4
+    assert len(decode) == 3
     assert 1 < min(decode) <= max(decode) <= 2.5
 
 

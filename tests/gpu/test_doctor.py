@@ -23,12 +23,12 @@ def test_a_sound_machine(device):
 def test_a_wrong_kernel_is_reported_and_the_rest_still_run(monkeypatch):
     sound = cpu.matmul
     monkeypatch.setattr(
-        cpu, "matmul", lambda x, w, bias: sound(x, w, bias) * (w.spec.scheme.name != "int4-g128-zp")
+        cpu, "matmul", lambda x, w, bias: sound(x, w, bias) * (w.spec.scheme.name != "int4-g128-sym")
     )
     result = doctor("--device", "cpu", "--only", "int4")
     assert result.exit_code == 1
-    assert "FAIL  int4-g128-zp x bfloat16: QmoeError: matmul" in result.output
-    assert result.output.endswith("2 of 4 checks failed\n")
+    assert "FAIL  int4-g128-sym x float16: QmoeError: matmul" in result.output
+    assert result.output.endswith("1 of 3 checks failed\n")
 
 
 @pytest.mark.parametrize(

@@ -142,3 +142,10 @@ def test_cublas_gets_nvfp4_operands_that_torch_accepts(monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     found = vendor.nvfp4_matmul(a, b, bias, Options(epilogue_key=Epilogue(doubled).key))
     assert_near(found, (real(a.as_tensor(w.scheme, 64)) @ real(w).T + bias) * 2 + torch.arange(16))
+
+
+def test_one_token_with_one_expert_cut_from_a_wider_routing():
+    weights, x = (torch.randn(2, 16, 16), torch.randn(2, 16, 8)), torch.randn(1, 16)
+    index, shares = (part[:, 1][:, None] for part in routing(1, 2, 2))
+    found = fused_moe(x.to(DEVICE), *map(packed, weights), index.to(DEVICE), shares.to(DEVICE))
+    assert_near(found, moe(x, *weights, index, shares))

@@ -15,6 +15,7 @@ from qmoe_kernels.ops.grouped_matmul import grouped_matmul
 from qmoe_kernels.ops.library import define
 from qmoe_kernels.ops.settings import needs_gradient
 from qmoe_kernels.packed import PackedWeight, Weight, as_packed
+from qmoe_kernels.tensor import QuantizedTensor
 
 
 def fused_moe(
@@ -36,7 +37,10 @@ def fused_moe(
     contributes nothing. With `weight_on_input` the router's weight scales an expert's input instead of its
     output. Gradients reach x, the router's weights and the biases.
     """
-    segments = [as_packed(part) for part in (gate_up if isinstance(gate_up, list | tuple) else [gate_up])]
+    segments = [
+        as_packed(part)
+        for part in ([gate_up] if isinstance(gate_up, (PackedWeight, QuantizedTensor, Tensor)) else gate_up)
+    ]
     down = as_packed(down)
     check_weight("down", down, "EHI")
     experts, hidden, intermediate = down.shape

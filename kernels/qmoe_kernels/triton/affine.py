@@ -39,7 +39,7 @@ def _quantize_affine(
     GIVEN: tl.constexpr,
     COUNT: tl.constexpr,
     TARGET: tl.constexpr,
-):
+) -> None:
     """`COUNT` groups of weight [rows, width]. Eight codes fill `BITS` whole bytes of the bit stream."""
     await_inputs(TARGET)
     group = tl.program_id(0).to(tl.int64) * COUNT + tl.arange(0, COUNT)

@@ -28,7 +28,7 @@ EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768
 
 DECODE, PREFILL = 32, 4096
 
-_EVERY_TILE = ("int4-g64 x bfloat16", "fp8-block x fp8-block-1x128")
+_THOROUGH = ("int4-g64 x bfloat16", "fp8-block x fp8-block-1x128")
 _WIDE_LOAD = re.compile(r"LDG(STS)?\S*\.128|(global|buffer)_load\w*_dwordx4")
 _CPU = torch.device("cpu")
 
@@ -64,12 +64,10 @@ def blank_weight(sample: Sample, shape: tuple[int, ...]) -> PackedWeight:
     return replace(packed, operands=[torch.empty_like(part, device=_CPU) for part in packed.operands])
 
 
-def _layer_workloads(sample: Sample) -> Workloads:
+def _layer_workloads(sample: Sample, thorough: bool) -> Workloads:
+    """Unless `thorough`, only gate and up are in the sample's format, so that samples share the rest."""
     gate_up = blank_weight(sample, (EXPERTS, 2 * INTERMEDIATE, HIDDEN))
-    down, linear = (
-        blank_weight(sample, (EXPERTS, HIDDEN, INTERMEDIATE)),
-        blank_weight(sample, (HIDDEN, HIDDEN)),
-    )
+    down = blank_weight(sample if thorough else SAMPLES[0], (EXPERTS, HIDDEN, INTERMEDIATE))
     empty = partial(torch.empty, dtype=sample.dtype)
 
     def layer(tokens: int, **extras: object) -> None:
@@ -77,7 +75,8 @@ def _layer_workloads(sample: Sample) -> Workloads:
         fused_moe(empty(tokens, HIDDEN), gate_up, down, *routing, **extras)  # type: ignore[arg-type]
 
     work: Workloads = {"decode": partial(layer, DECODE), "prefill": partial(layer, PREFILL)}
-    if sample.name in _EVERY_TILE:
+    if thorough:
+        linear = blank_weight(sample, (HIDDEN, HIDDEN))
         for tokens in moe_token_counts([gate_up], down, TOP_K, sample.dtype, True):
             work[f"{tokens} tokens"] = partial(layer, tokens)
         for tokens in matmul_token_counts(linear, sample.dtype):
@@ -91,12 +90,12 @@ def _layer_workloads(sample: Sample) -> Workloads:
 
 
 def workloads(target: Target) -> Workloads:
-    """Decode and prefill in every format that the target runs, every tile for two, and the other ops."""
+    """Decode and prefill in every format that the target runs, and the other ops. On sm90, every tile too."""
     found: Workloads = {}
     with assuming(target):
         for sample in SAMPLES:
             if sample.inputs is None or is_native(sample.inputs, target):
-                found |= _layer_workloads(sample)
+                found |= _layer_workloads(sample, target.name == "sm90" and sample.name in _THOROUGH)
     return found | library_calls(_CPU)
 
 

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from qmoe_kernels.triton.launch import Launch, for_compiler
 from qmoe_kernels.triton.target import Target
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?(.*?);")
+_AMD_BLOCK = re.compile(r"^(?:\.L|; %)([\w.]+):(.*\n(?: +;.*\n)*)((?:(?!\.LBB|; %bb).*\n)*)", re.MULTILINE)
 _MMA = re.compile(r"\w*MMA|v_mfma")
 
 
@@ -60,7 +62,7 @@ def compile_launch(launch: Launch, target: Target) -> Any:
     return triton.compile(ASTSource(kernel, *signature), target=_gpu_target(target), options=vars(options))
 
 
-def _innermost(loops: list[list[str]]) -> list[str]:
+def _innermost(loops: Iterable[list[str]]) -> list[str]:
     return min((loop for loop in loops if any(map(_MMA.match, loop))), key=len, default=[])
 
 
@@ -81,15 +83,17 @@ def _read_nvidia(compiled: Any) -> Binary:
 
 def _read_amd(compiled: Any) -> Binary:
     text = compiled.asm["amdgcn"]
-    code = re.findall(r"^(?:\t(?=[a-z])|(?=\.LBB))([^;\n]+?)\s*(?:;.*)?$", text, re.MULTILINE)
-    labels = {line[:-1]: index for index, line in enumerate(code) if line.endswith(":")}
-    loops = [
-        code[labels[line.split()[-1]] : end] for end, line in enumerate(code) if line.split()[-1] in labels
-    ]
+    loops: dict[str, list[str]] = {}
+    # The compiler notes beside each block's label which loop it is in.
+    for label, note, body in _AMD_BLOCK.findall(text):
+        if found := re.search(r"Header=(\w+)|Loop Header", note):
+            loops.setdefault(found[1] or label, []).extend(
+                re.findall(r"^\t([a-z][^;\n]*)", body, re.MULTILINE)
+            )
     (registers,), (spilled,) = (
         re.findall(rf"\.{name}:\s+(\d+)", text) for name in ("vgpr_count", "private_segment_fixed_size")
     )
-    return Binary(compiled.metadata.shared, int(registers), int(spilled), text, _innermost(loops))
+    return Binary(compiled.metadata.shared, int(registers), int(spilled), text, _innermost(loops.values()))
 
 
 def read_binary(compiled: Any) -> Binary:

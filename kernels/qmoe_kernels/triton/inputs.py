@@ -121,7 +121,7 @@ def _quantize(
     X: tl.constexpr,
     Q: tl.constexpr,
     ROWS: tl.constexpr,
-):
+) -> None:
     """Row i of `out` is row `i // top_k` of x, for the matrix `ids[i]`. The 5D layout's padding is zeroed."""
     await_inputs(X.target)
     written = tl.program_id(0) * ROWS + tl.arange(0, ROWS)

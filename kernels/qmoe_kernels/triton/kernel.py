@@ -155,7 +155,7 @@ def product(
     count: tl.tensor,
     groups: tl.tensor,
     P: tl.constexpr,
-):
+) -> None:
     """A tile of `x @ w.T`: find it, loop over K, finish. `count` and `groups` are for the scheduler."""
     await_inputs(P.target)
     slot, index = _place(out.width, P)

@@ -185,7 +185,7 @@ def coded_matmul(
         return vendor.nvfp4_matmul(a, b, None, options)
     out = output(a.codes, (*lead, rows, spec.shape[-2]), options.dtype)
     if lead:
-        a = Coded(*(None if part is None else part.flatten(0, 1) for part in a))
+        a = Coded(a.codes.flatten(0, 1), None if a.scales is None else a.scales.flatten(0, 1))
     elif not is_native(spec.scheme, target):
         b = b._replace(codes=aligned(b.codes))
     x, w = Input(plain_operand(*a)), plain_operand(*b)

@@ -37,7 +37,7 @@ def _sort(
     count: tl.tensor,
     BLOCK: tl.constexpr,
     TARGET: tl.constexpr,
-):
+) -> None:
     """Each block lists one expert's pairs, in order, after those of all earlier experts."""
     await_inputs(TARGET)
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)

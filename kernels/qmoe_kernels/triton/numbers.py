@@ -21,11 +21,11 @@ class Numbers(NamedTuple):
 
 
 def numbers(tensor: Tensor | None) -> Numbers | None:
-    return (
-        None
-        if tensor is None
-        else Numbers(aligned(tensor.reshape(-1)).view(torch.uint8), _KINDS[tensor.dtype])
-    )
+    if tensor is None:
+        return None
+    # A single number counts as contiguous whatever its stride, which `view` would refuse.
+    flat = aligned(tensor).as_strided((tensor.numel(),), (1,))
+    return Numbers(flat.view(torch.uint8), _KINDS[tensor.dtype])
 
 
 @device_function

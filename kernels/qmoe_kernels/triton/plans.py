@@ -204,7 +204,7 @@ def make_plan(
         splits=tiling.splits,
         pairs=tiling.pairs,
         matrices=max(triton.next_power_of_2(spec.shape[0]), 64) if tiling.pairs else 0,
-        gate=activation and gate_of(activation),
+        gate=None if activation is None else gate_of(activation),
         epilogue=compiled_epilogue(epilogue),
         warps=warps,
         stages=min(max(budget // stage, 3), 5) if target.capability and _tallest(plan) > 16 else 2,

@@ -28,7 +28,7 @@ def _read_rows(
     width: tl.tensor,
     W: tl.constexpr,
     ROWS: tl.constexpr,
-):
+) -> None:
     """One step of rows `ids`, or without ids of all the rows of matrices that have `height` each."""
     await_inputs(W.target)
     tiles = tl.cdiv(count, ROWS)

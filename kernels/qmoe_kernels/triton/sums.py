@@ -37,7 +37,7 @@ def _add_up(
     COLUMNS: tl.constexpr,
     EPILOGUE: tl.constexpr,
     TARGET: tl.constexpr,
-):
+) -> None:
     """Row r is the sum of rows `r * COUNT` onward of `parts`, always in the same order.
 
     Parts that went to no matrix were never written, and are never read.

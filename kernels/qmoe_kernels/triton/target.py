@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 
 import torch
+import triton
 
 from qmoe_kernels.errors import QmoeError
 
@@ -63,12 +64,10 @@ TARGETS = {
 def query(index: int) -> Target:
     """The GPU with that index."""
     found = torch.cuda.get_device_properties(index)
-    if torch.version.hip:
-        name = found.gcnArchName.partition(":")[0]
-        return Target(name, TARGETS.get(name, TARGETS["gfx942"]).shared_memory, found.multi_processor_count)
-    if found.major < 8:
+    if not torch.version.hip and found.major < 8:
         raise QmoeError(
             f"the kernels need compute capability 8.0 or later; {found.name} has {found.major}.{found.minor}"
         )
-    name = f"sm{found.major}{found.minor}"
-    return Target(name, found.shared_memory_per_block_optin, found.multi_processor_count)
+    name = found.gcnArchName.partition(":")[0] if torch.version.hip else f"sm{found.major}{found.minor}"
+    limits = triton.runtime.driver.active.utils.get_device_properties(index)
+    return Target(name, limits["max_shared_mem"], found.multi_processor_count)

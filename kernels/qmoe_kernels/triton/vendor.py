@@ -66,8 +66,10 @@ def suits_nvfp4(x: Tensor, spec: WeightSpec, options: Options, target: Target) -
 def nvfp4_matmul(a: Coded, b: Coded, bias: Tensor | None, options: Options) -> Tensor:
     """The outer scales, the bias and the epilogue follow in one pass."""
     left, right = (aligned(part.codes).view(torch.float4_e2m1fn_x2) for part in (a, b))
-    scales = (
-        aligned(part.scales).view(torch.float8_e4m3fn).flatten() for part in (a, b) if part.scales is not None
+    first, second = (
+        aligned(tiled).view(torch.float8_e4m3fn).flatten()
+        for tiled in (a.scales, b.scales)
+        if tiled is not None
     )
-    sums = torch._scaled_mm(left, right.T, *scales, out_dtype=torch.bfloat16)
+    sums = torch._scaled_mm(left, right.T, first, second, out_dtype=torch.bfloat16)
     return rescale(sums, a.row_scale, b.row_scale, bias, options)
