@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 import transformers
 
 from qmoe_plugin.vllm.host import detect
@@ -81,3 +82,28 @@ def test_a_checkpoint_that_suggests_an_fp8_cache_keeps_a_float_one(configure):
     quantization = dict(quant_method="modelopt", quant_algo="FP8", kv_cache_quant_algo="FP8")
     config = configure({"quantization_config": quantization}, quantization="qmoe")
     assert config.cache_config.cache_dtype == "auto"
+
+
+def test_state_space_layers_are_refused(configure):
+    with pytest.raises(ValueError, match="state-space or linear-attention layers of MambaForCausalLM"):
+        configure({"architectures": ["MambaForCausalLM"]})
+
+
+@pytest.mark.parametrize(
+    ("needs", "cause"),
+    [
+        (dict(block_size=24), "block_size"),
+        (dict(attn_type="encoder_only"), "encoder_only"),
+        (dict(use_mla=True), "MLA"),
+        (dict(use_sparse=True), "sparse"),
+        (dict(use_mm_prefix=True), "multimodal"),
+        (dict(use_kv_connector=True), "KV connector"),
+    ],
+)
+def test_attention_that_the_kernel_lacks_is_refused(needs, cause):
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    config = AttentionSelectorConfig(64, torch.bfloat16, "auto", None)._replace(**needs)
+    with pytest.raises(ValueError, match=cause):
+        current_platform.get_attn_backend_cls(None, config)

@@ -100,9 +100,12 @@ class HostWorker(Worker):
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def _replay_small_steps(self) -> None:
-        # Collectives and LoRA choose what to do in Python, on every step.
-        alone = self.parallel_config.world_size_across_dp == 1
-        if alone and self.lora_config is None and not self.model_config.enforce_eager:
+        decides_in_python = (
+            self.parallel_config.world_size_across_dp > 1
+            or self.lora_config is not None
+            or self.cache_config.kv_sharing_fast_prefill
+        )
+        if not (decides_in_python or self.model_config.enforce_eager):
             model = self.model_runner.get_model()
             model.forward = self._replayer = Replayer(
                 model, lambda cause: logger.info("Decode steps cannot be replayed, because of %s.", cause)
