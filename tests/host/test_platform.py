@@ -85,8 +85,8 @@ def test_a_checkpoint_that_suggests_an_fp8_cache_keeps_a_float_one(configure):
 
 
 def test_state_space_layers_are_refused(configure):
-    with pytest.raises(ValueError, match="state-space or linear-attention layers of MambaForCausalLM"):
-        configure({"architectures": ["MambaForCausalLM"]})
+    with pytest.raises(ValueError, match="state-space or linear-attention layers of Mamba2ForCausalLM"):
+        configure({"architectures": ["Mamba2ForCausalLM"]})
 
 
 @pytest.mark.parametrize(
