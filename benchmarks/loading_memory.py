@@ -30,9 +30,8 @@ def main(model: str, quantization: str) -> None:
         loaded = get_model(vllm_config=config)
     weights = sum(parameter.nbytes for parameter in loaded.parameters()) / 2**20
     print(f"loaded in {time.perf_counter() - start:.1f} s; vLLM's own memory {before:.0f} MiB")
-    print(
-        f"weights {weights:.0f} MiB, peak +{mebibytes('VmHWM') - before:.0f} MiB, after +{mebibytes('VmRSS') - before:.0f} MiB"
-    )
+    peak, after = (mebibytes(field) - before for field in ("VmHWM", "VmRSS"))
+    print(f"weights {weights:.0f} MiB, peak +{peak:.0f} MiB, after +{after:.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The `qmoe` command: its subcommands, and how errors reach the user."""
 
 import importlib
-import importlib.util
 import sys
 
 import typer
@@ -16,8 +15,7 @@ app = typer.Typer(
 )
 app.callback()(lambda: None)
 for command in COMMANDS:
-    if importlib.util.find_spec(f"qmoe_plugin.cli.{command}"):
-        app.command(command)(getattr(importlib.import_module(f"qmoe_plugin.cli.{command}"), command))
+    app.command(command)(getattr(importlib.import_module(f"qmoe_plugin.cli.{command}"), command))
 
 
 def main() -> None:
