@@ -16,7 +16,6 @@ from qmoe_kernels.schemes import FP8_TENSOR, NVFP4, Element, ScaleCode, Shift
 from qmoe_plugin.checkpoint import StoredWeight
 from qmoe_plugin.checkpoint.fields import word_count
 from qmoe_plugin.checkpoint.matrix import take_part
-from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.checkpoint.writers.mlx import with_offset
 from qmoe_plugin.convert.build import naming
 
@@ -157,12 +156,7 @@ class PlannedWeight:
             return QuantizedTensor.from_float(source.dequantize(rounding.dtype))
         peak = (self.fixed_peak or self.fused.peak) if has_tensor_scale(scheme) else None
         values, importance = values_of(source.to(rounding.device)), None
-        if (
-            rounding.search
-            and inputs is None
-            and role_of(self.name) is Role.PROJECTION
-            and is_searched(scheme)
-        ):
+        if rounding.search and inputs is None and len(self.fused.weights) > 1 and is_searched(scheme):
             importance = self.fused.importance(self.source, values)
         return quantize(
             values,

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from qmoe_kernels import SCHEMES, QmoeError
+from qmoe_kernels import SCHEMES, QmoeError, quantize
 from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.convert.budget import allocate, parse_size
 from qmoe_plugin.convert.job import convert
@@ -124,10 +124,14 @@ def test_the_built_in_samples_share_no_passage():
     assert not first & second
 
 
-def test_with_no_data_a_small_column_in_v_protects_that_input_in_q(source, out, tmp_path):
+def test_with_no_data_a_small_column_in_v_matters_in_q_but_one_in_o_does_not(source, out, tmp_path):
     source, tensors = shutil.copytree(source, tmp_path / "source"), tensors_in(source)
     tensors[f"{Q_PROJ.replace('q_', 'v_')}.weight"][:, 7] *= 0.2
+    output = Q_PROJ.replace("q_", "o_")
+    tensors[f"{output}.weight"][:, :32] *= 0.2
     save_file(tensors, source / "model.safetensors")
     convert(source, out, "int4-g64")
     errors = (matrices_in(out)[Q_PROJ].dequantize() - tensors[f"{Q_PROJ}.weight"]).square().mean(0)
-    assert errors[7] < 0.1 * errors.median()
+    assert errors[7] < 0.2 * errors.median()
+    even = quantize(tensors[f"{output}.weight"], "int4-g64", search=True)
+    assert torch.equal(matrices_in(out)[output].codes, even.codes)

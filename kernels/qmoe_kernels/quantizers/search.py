@@ -15,7 +15,7 @@ _INSETS = (-0.2, 0.15, 0.5, 0.85)
 _E4M3_STEPS = (0, -2, -1, 1, 2, 3, 4, 5)  # four codes up, the block's peak lands on 4 instead of 6
 _LARGEST_E4M3_CODE = 126
 _ROWS_FOR_A_GUESS = 64
-_MOST_UNUSUAL = 32
+_MOST_UNUSUAL = 10
 
 
 def is_searched(scheme: Scheme) -> bool:
@@ -53,10 +53,11 @@ def choose_levels(blocks: Tensor, scheme: Scheme, dtype: torch.dtype, importance
 
 
 def guess_importance(weight: Tensor) -> Tensor:
-    """With no data, an `importance` [K] for a trained matrix [N, K].
+    """With no data, an `importance` [K] for a trained matrix [N, K] that reads the residual stream.
 
-    A few inputs of a transformer are far larger than the rest. Training leaves their columns unusually
-    small or unusually large, and an even search would sacrifice just those.
+    A few channels of that stream are far larger than the rest. Training leaves their columns unusually
+    small or unusually large, and an even search would sacrifice just those. In an output projection, small
+    columns are idle ones, and this guess does harm.
     """
     if len(weight) < _ROWS_FOR_A_GUESS:
         return weight.new_ones(weight.shape[1], dtype=torch.float32)
