@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 
 from qmoe_kernels import (
     QuantizedTensor,
@@ -42,6 +43,8 @@ def test_other_targets(target, scheme):
 @pytest.mark.parametrize("target", ["sm80", "sm89", "gfx942"] if INTERPRETED else [None])
 def test_every_fp8_code_meets_fp8_activations(target):
     """SM80 has no FP8 type. On gfx942 a byte means half as much, and 0x80 is NaN."""
+    if target == "gfx942" and triton.__version__.startswith("3.6"):
+        pytest.skip("this interpreter lacks E4M3FNUZ")
     codes = torch.tensor([[code] for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8).expand(
         -1, 2
     )

@@ -18,7 +18,7 @@ from qmoe_kernels.triton.launch import aligned, launch, target_of
 from qmoe_kernels.triton.layout import operand, plain_operand
 from qmoe_kernels.triton.numbers import numbers
 from qmoe_kernels.triton.operands import Operand
-from qmoe_kernels.triton.plans import Tiling, choose_tiling, is_native, make_plan, split_tiling
+from qmoe_kernels.triton.plans import Tiling, choose_tiling, make_plan, split_tiling
 from qmoe_kernels.triton.sums import add_up
 from qmoe_kernels.triton.target import Target
 
@@ -183,11 +183,12 @@ def coded_matmul(
     )
     if vendor.suits_nvfp4(a.codes, spec, options, target):
         return vendor.nvfp4_matmul(a, b, None, options)
+    if not target.has_async_products:
+        # Transposing bytes in registers would spill them.
+        a, b = (part._replace(codes=part.codes.contiguous()) for part in (a, b))
     out = output(a.codes, (*lead, rows, spec.shape[-2]), options.dtype)
     if lead:
         a = Coded(a.codes.flatten(0, 1), None if a.scales is None else a.scales.flatten(0, 1))
-    elif not is_native(spec.scheme, target):
-        b = b._replace(codes=aligned(b.codes))
     x, w = Input(plain_operand(*a)), plain_operand(*b)
     if not lead:
         tiling = dense_tiling(spec, torch.bfloat16, target, rows)._replace(coded=True)

@@ -4,6 +4,8 @@ Rows between the launches are numbered by token-expert pair, so that nothing is 
 take those three launches. Many take one more first, which sorts them by expert.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -66,6 +68,21 @@ def moe_tilings(
     return [first._replace(pairs=FEW_PAIRS if pairs <= FEW_PAIRS else most), second]
 
 
+def _route(
+    index: Tensor, experts: int, tiling: Tiling
+) -> tuple[schedulers.Pairs | schedulers.Groups, Any, Any]:
+    """The route, and the schedulers that read it for the two projections."""
+    pairs, top_k, ids = index.numel(), index.shape[1], numbers(index)
+    if tiling.pairs:
+        table = index.new_empty((most_slots(pairs, experts, tiling.rows), tiling.rows + 1), dtype=torch.int32)
+        return schedulers.Pairs(ids, table, experts, top_k), schedulers.scanned, schedulers.listed
+    offsets, order = (index.new_empty(size, dtype=torch.int32) for size in (experts + 1, pairs))
+    arguments = (ids, offsets, order, pairs, _SORT_BLOCK, target_of(index.device))
+    launch(_sort, (experts,), index.device, *arguments, num_warps=8)
+    route = schedulers.Groups(numbers(offsets), None, experts, order, top_k)
+    return route, schedulers.grouped, schedulers.grouped
+
+
 def fused_moe(
     x: Tensor,
     gate_up: PackedWeight,
@@ -78,48 +95,28 @@ def fused_moe(
     weight_on_input: bool,
 ) -> Tensor:
     (tokens, top_k), (experts, hidden, intermediate) = top_k_index.shape, down.shape
-    pairs, target, ids = tokens * top_k, target_of(x.device), numbers(top_k_index)
+    pairs, target = tokens * top_k, target_of(x.device)
     first, second = moe_tilings(gate_up.spec, down.spec, x.dtype, target, pairs)
-    route: schedulers.Pairs | schedulers.Groups
-    if first.pairs:
-        table = x.new_empty((most_slots(pairs, experts, first.rows), first.rows + 1), dtype=torch.int32)
-        route, schedules = (
-            schedulers.Pairs(ids, table, experts, top_k),
-            (schedulers.scanned, schedulers.listed),
-        )
-    else:
-        offsets, order = (x.new_empty(size, dtype=torch.int32) for size in (experts + 1, pairs))
-        launch(_sort, (experts,), x.device, ids, offsets, order, pairs, _SORT_BLOCK, target, num_warps=8)
-        route, schedules = (
-            schedulers.Groups(numbers(offsets), None, experts, order, top_k),
-            (schedulers.grouped,) * 2,
-        )
+    route, *schedules = _route(top_k_index, experts, first)
+    by_pair = route._replace(top_k=1)
 
     shares = top_k_weights if weight_on_input else None
     if first.coded and (weight_on_input or gate_up.spec.has_input_scale):
-        source, route = read_input(x, gate_up, first, top_k_index, top_k, shares), route._replace(top_k=1)
+        source, route = read_input(x, gate_up, first, top_k_index, top_k, shares), by_pair
     else:
         source = read_input(x, gate_up, first, shares=shares)
     inner = output(x, (pairs, intermediate), None, gate_up_bias)
     plan = make_plan(gate_up.spec, x.dtype, target, first, schedules[0], False, activation)
-    run(plan, source, operand(gate_up), inner, route, most_slots(pairs, experts, first.rows), pairs, experts)
+    run(plan, source, operand(gate_up), inner, route, most_slots(pairs, experts, plan.rows), pairs, experts)
 
     # One expert's result may pass float16's range when the weighted sum does not.
-    parts = output(
-        x, (tokens, top_k, hidden), x.dtype if x.dtype == torch.bfloat16 else torch.float32, down_bias
-    )
+    wide = x.dtype if x.dtype == torch.bfloat16 else torch.float32
+    parts = output(x, (tokens, top_k, hidden), wide, down_bias)
     source = read_input(inner.data, down, second, top_k_index if down.spec.has_input_scale else None)
     plan = make_plan(down.spec, x.dtype, target, second, schedules[1])
-    run(
-        plan,
-        source,
-        operand(down),
-        parts,
-        route._replace(top_k=1),
-        most_slots(pairs, experts, second.rows),
-        pairs,
-        experts,
-    )
+    run(plan, source, operand(down), parts, by_pair, most_slots(pairs, experts, plan.rows), pairs, experts)
 
-    weighting = Weighting(None if weight_on_input else numbers(top_k_weights), None, ids, experts)
+    weighting = Weighting(
+        None if weight_on_input else numbers(top_k_weights), None, numbers(top_k_index), experts
+    )
     return add_up(parts.data, output(x, (tokens, hidden), None), by=weighting)

@@ -54,7 +54,6 @@ class Format:
         decode: the element code's decoder, for this layout.
         depth: the columns in a step. `ragged` says that the last step is partial.
         as_fp8: codes are loaded as FP8, without which they would pass through registers on their way.
-        in_halves: dense codes are loaded two bytes to an element, without which loads would be 64 bits.
         group: the columns of a step that share a scale.
         block_rows, block_steps: the rows and the steps that share their scales.
         late: `read` leaves the scales, one to a row, to be applied to the product.
@@ -73,7 +72,6 @@ class Format:
     ragged: bool = False
     packing: int = 1
     as_fp8: bool = False
-    in_halves: bool = False
 
     decode_scale: Any = None
     scale_dtype: tl.dtype = tl.float32

@@ -15,20 +15,18 @@ def load_codes(
     a: tl.tuple, matrix: tl.tensor, rows: tl.tensor, live: tl.tensor, step: tl.tensor, A: tl.constexpr
 ) -> tl.tensor:
     """One step of `rows`, as stored. Rows that are not `live`, and columns past the end, are zero."""
-    SIZE: tl.constexpr = 2 if A.in_halves else 1
-    COUNT: tl.constexpr = A.depth // A.packing // SIZE
+    COUNT: tl.constexpr = A.depth // A.packing
     columns = tl.arange(0, COUNT)
     starts = a.codes + matrix * a.matrix_stride + rows.to(tl.int64) * a.row_stride
-    if A.as_fp8 or A.in_halves:
-        starts = starts.to(tl.pointer_type(tl.float8e4nv if A.as_fp8 else tl.uint16))
+    if A.as_fp8:
+        starts = starts.to(tl.pointer_type(tl.float8e4nv))
     pointers = starts[:, None] + columns.to(tl.int64)[None, :] * a.column_stride
     wanted = None if live is None else live[:, None]
     if A.ragged:
-        inside = (step * COUNT + columns < a.width // SIZE)[None, :]
+        inside = (step * COUNT + columns < a.width)[None, :]
         wanted = inside if live is None else wanted & inside
     pointers += tl.cast(step, tl.int64) * COUNT * a.column_stride
-    codes = tl.load(pointers) if wanted is None else tl.load(pointers, wanted, 0.0)
-    return interleave(codes.to(tl.uint8), (codes >> 8).to(tl.uint8)) if A.in_halves else codes
+    return tl.load(pointers) if wanted is None else tl.load(pointers, wanted, 0.0)
 
 
 @device_function

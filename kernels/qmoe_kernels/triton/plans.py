@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 from qmoe_kernels.activation import Activation
-from qmoe_kernels.coded import has_tiled_scales
 from qmoe_kernels.options import Epilogue, is_batch_invariant
 from qmoe_kernels.packed import WeightSpec
 from qmoe_kernels.schemes import FLOAT, Element, ScaleCode, Scheme, Shift
@@ -100,11 +99,9 @@ def _operands(spec: WeightSpec, dtype: torch.dtype, target: Target, transposed: 
     if spec.quantize_input and spec.input_scheme is not None and not transposed:
         native = is_native(spec.scheme, target)
         inputs = plain_format(spec.input_scheme, width, target, as_fp8=native)
-        weights = plain_format(spec.scheme, width, target, as_fp8=native)
-        in_halves = has_tiled_scales(spec.scheme) and not native and spec.scheme.row_bytes(width) % 2 == 0
         return Plan(
             inputs if coded else plain_format(FLOAT, width, target),
-            replace(weights, in_halves=in_halves),
+            plain_format(spec.scheme, width, target, as_fp8=native),
             None if coded else inputs,
             quantized_step(spec.scheme, spec.input_scheme),
             native,
@@ -125,7 +122,7 @@ def _tallest(plan: Plan) -> int:
     if plan.step in (steps.decoded, steps.transposed) and plan.x.work == tl.float32:
         return 16
     two_sums = plan.w.late or plan.step is steps.fp8
-    roomy = plan.target.capability in (90, 100, 103) and (plan.native or plan.step is steps.decoded)
+    roomy = plan.target.has_async_products and (plan.native or plan.step is steps.decoded)
     return MOST_ROWS if roomy and not two_sums else 64
 
 
@@ -146,11 +143,8 @@ def split_tiling(tiling: Tiling, spec: WeightSpec, target: Target, transposed: b
     """Cut K until one row of narrow tiles fills the device, leaving each block four steps or more."""
     channels, depth = spec.shape[:-3:-1] if transposed else spec.shape[-2:]
     wanted = triton.cdiv(2 * target.processors, triton.cdiv(channels, 128 if transposed else 64))
-    return (
-        tiling._replace(splits=max(min(wanted, depth // (4 * STEP), _MOST_SPLITS), 1))
-        if tiling.narrow
-        else tiling
-    )
+    splits = min(wanted, depth // (4 * STEP), _MOST_SPLITS) if tiling.narrow else 1
+    return tiling._replace(splits=max(splits, 1))
 
 
 @functools.cache
@@ -185,7 +179,8 @@ def make_plan(
     light = plan.step is steps.decoded and plan.w.work != tl.float32 and 0 < plan.w.bits <= 4
     if light and tiling.rows == 16 and not plan.w.late:
         plan = replace(plan, x=plain_format(FLOAT, spec.shape[-1], target, dtype, 2 * STEP))
-    warps = 8 if tiling.rows > (64 if plan.native else 32) else 4
+    # AMD's warps are twice as wide.
+    warps = 8 if target.capability and tiling.rows > (64 if plan.native else 32) else 4
     ragged = spec.shape[-1 if transposed else -2] % channels != 0
     one_scale = not plan.w.scaled or (plan.w.block_rows % channels == 0 and not (ragged and activation))
 

@@ -109,6 +109,13 @@ def fp8(
 
 
 @device_function
+def _emulate(codes: tl.tensor, scales: tl.tensor, step: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """A run-time condition stops Triton decoding in the tensor cores' layout, which narrows the loads."""
+    codes = tl.where(step >= 0, codes.to(tl.uint8, bitcast=True), 0)
+    return convert(plain.dequantize(codes, scales, F), tl.bfloat16)
+
+
+@device_function
 def block_scaled(
     sums: tl.tensor,
     x: tl.tuple,
@@ -130,7 +137,6 @@ def block_scaled(
         RIGHT: tl.constexpr = "e2m1" if P.coded.bits == 4 else "e4m3"
         sums = tl.dot_scaled(weights, weight_scales, LEFT, values.T, scales, RIGHT, sums)
     else:
-        weights = convert(plain.dequantize(weights, weight_scales, P.w), tl.bfloat16)
-        values = convert(plain.dequantize(values, scales, P.coded), tl.bfloat16)
+        weights, values = _emulate(weights, weight_scales, step, P.w), _emulate(values, scales, step, P.coded)
         sums = dot(weights, values.T, sums, P.target)
     return sums

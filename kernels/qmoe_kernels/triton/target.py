@@ -40,6 +40,11 @@ class Target:
         return self.has_nvfp4 or self.name == "gfx950"
 
     @property
+    def has_async_products(self) -> bool:
+        """Whether its tensor cores read operands from shared memory, which leaves registers for the sums."""
+        return 90 <= self.capability < 120
+
+    @property
     def has_dependent_launch(self) -> bool:
         return self.capability >= 90
 
