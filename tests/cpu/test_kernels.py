@@ -62,7 +62,7 @@ def test_embedding_is_exact(form):
 @formats
 def test_matmul_on_ragged_shapes(form):
     sizes = random.Random(str(form))
-    for dtype, tokens in [(F32, 1), (F32, 67), (BF16, 1), (BF16, 131), (F16, 2), (F16, 11)]:
+    for dtype, tokens in [(F32, 1), (F32, 160), (BF16, 1), (BF16, 165), (F16, 2), (F16, 11)]:
         rows, columns = sizes.randint(8, 70), sizes.randint(20, 700)
         weight = random_weight(*form, (rows, columns))
         x, bias = torch.randn(tokens, columns).to(dtype), torch.randn(rows).to(sizes.choice([F32, BF16, F16]))
@@ -72,9 +72,9 @@ def test_matmul_on_ragged_shapes(form):
 @formats
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_every_tile_gives_the_same_bits(form, dtype):
-    weight = pack(random_weight(*form, (40, 530)))
-    x = torch.randn(14, 530).to(dtype)
+    weight, x = random_weight(*form, (20, 1200)), torch.randn(14, 1200).to(dtype)
     whole = matmul(x, weight)
+    assert_rounded(whole, x.double() @ oracle.real(weight).T)
     for tokens in range(1, 14):
         assert torch.equal(matmul(x[-tokens:], weight), whole[-tokens:]), tokens
 
@@ -102,9 +102,9 @@ def test_a_moe_token_has_the_same_bits_in_any_batch_and_on_any_threads(set_threa
         pack(random_weight(NVFP4, F32, (4, 600, 96))),
         pack(random_weight(*FORMATS[4], (4, 96, 300))),
     )
-    x, (index, shares) = torch.randn(150, 96).bfloat16(), oracle.routing(150, 4, 3)
+    x, (index, shares) = torch.randn(250, 96).bfloat16(), oracle.routing(250, 4, 3)
     whole = fused_moe(x, gate_up, down, index, shares)
-    for threads, rows in [(1, slice(150)), (3, slice(150)), (5, slice(7, 8)), (2, slice(140, 150))]:
+    for threads, rows in [(1, slice(250)), (3, slice(250)), (5, slice(7, 8)), (2, slice(240, 250))]:
         set_threads(threads)
         assert torch.equal(fused_moe(x[rows], gate_up, down, index[rows], shares[rows]), whole[rows])
 

@@ -8,7 +8,7 @@
 
 namespace qmoe {
 
-constexpr int kMaxTokens = 64;
+constexpr int kMaxTokens = 160;
 constexpr int kPrefetchBytes = 1024;  // how far ahead of itself a kernel asks for weights
 using PanelRow = float[kPanel];
 

@@ -1,5 +1,5 @@
 // Quantized panels. A few tokens multiply weights as they are decoded. With more, the first few also save
-// the decoded weights, a chunk that fits the first-level cache at a time, and the others read those.
+// the decoded weights, a chunk that stays in cache at a time, and the others read those.
 #include <array>
 
 #include "decoders.h"
@@ -11,7 +11,7 @@ namespace {
 // As many as leave the sums and one step's weights in registers.
 constexpr int kDecodingTokens = kLanes == 4 ? 2 : 4;
 constexpr int kReusingTokens = kLanes == 4 ? 3 : kLanes == 8 ? 6 : 8;
-constexpr int kSavedBandBytes = 8 << 10;
+constexpr int kSavedBandBytes = 32 << 10;
 
 // The floats that a span's headers become: 32 scales, then 32 offsets. A zero point becomes an offset.
 constexpr int kTerms = 2 * kPanel;
@@ -145,7 +145,9 @@ void multiply(const Format& format, const InputLayout& layout, const char* panel
   alignas(64) char saved[2 * kSavedBandBytes];
   alignas(64) float terms[kSavedUnits * kTerms];
   const int64_t span_units = format.span / kUnit;
-  const int64_t spans = count == 1 ? format.spans() : kSavedUnits / span_units;
+  // Few tokens wait on memory, and short chunks keep both bands streaming. One token reads both at once.
+  const int64_t chunk_units = count > 2 * kDecodingTokens ? kSavedUnits : kSavedUnits / 4;
+  const int64_t spans = count == 1 ? format.spans() : chunk_units / span_units;
   Chunk chunk{format, format.stream_bytes(), span_units, terms, saved, panel};
   for (int64_t left = format.units(); left > 0; left -= spans * span_units) {
     chunk.units = std::min(left, spans * span_units);
