@@ -25,7 +25,7 @@ _CONTEXT_BYTES = 1 << 18
 _IGNORE_LOG = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 
 # A result, then the arguments: pointer, int, int64_t, size_t, float, bool, text, void.
-_LETTERS = dict(
+_LETTERS: dict[str, Any] = dict(
     zip("pilzfbtv", (c_void_p, c_int, c_int64, c_size_t, c_float, c_bool, c_char_p, None), strict=True)
 )
 _SIGNATURES = {

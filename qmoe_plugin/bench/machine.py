@@ -125,7 +125,12 @@ class Gpu(Machine):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             call()
-        return lambda: (graph.replay(), call)  # The graph reads tensors that only `call` keeps alive.
+
+        def replay() -> Work:
+            graph.replay()
+            return call  # which keeps alive the tensors that the graph reads
+
+        return replay
 
 
 def open_machine(device: str | None) -> Machine:
