@@ -46,7 +46,7 @@ class MomentEstimator:
         """The rows' own moments, drawn toward uncorrelated inputs and toward those of the whole layer."""
         rows = inputs.rows
         shares = rows.new_ones(len(rows)) if inputs.shares is None else inputs.shares.abs()
-        pooled = inputs.pool and self(inputs.pool).moments
+        pooled = self(inputs.pool).moments if inputs.pool else None
         if not shares.sum() > 0:
             return torch.eye(rows.shape[1], device=rows.device) if pooled is None else pooled
         shares = shares / shares.sum()

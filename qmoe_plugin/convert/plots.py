@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -36,7 +37,8 @@ def plot_comparison(comparison: Comparison, path: Path) -> None:
         top, *rest = figure.subfigures(
             1 + bool(rows), height_ratios=[4.2, 2.7 * rows][: 1 + bool(rows)], squeeze=False
         )[:, 0]
-        _draw_curves(*top.subplots(1, 2), labels, models)
+        by_size, by_layer = top.subplots(1, 2)
+        _draw_curves(by_size, by_layer, labels, models)
         if rest:
             _draw_maps(rest[0], mapped, rows)
         figure.savefig(path, dpi=110)
@@ -45,7 +47,7 @@ def plot_comparison(comparison: Comparison, path: Path) -> None:
 def _draw_curves(by_size: Axes, by_layer: Axes, labels: list[str], models: list[Quality]) -> None:
     points = []
     for number, model in enumerate(models):
-        style = {"color": f"C{number % 10}", "marker": _MARKERS[number % len(_MARKERS)]}
+        style: dict[str, Any] = {"color": f"C{number % 10}", "marker": _MARKERS[number % len(_MARKERS)]}
         points += by_size.plot(model.nbytes / 1e6, model.kl_divergence, linestyle="", markersize=8, **style)
         by_layer.plot(model.layer_errors, markersize=3, **style)
     by_size.legend(points, labels, fontsize=8)

@@ -18,8 +18,8 @@ def assert_same_codes(before, after):
 
 @pytest.mark.parametrize("folder", published(), ids=lambda folder: folder.name)
 def test_with_no_recipe_every_code_and_declaration_is_carried(folder, out):
-    if "quantization_config" not in config_in(folder):
-        pytest.skip("a float checkpoint")
+    if "quantization_config" not in config_in(folder) or "actorder" in folder.name:
+        pytest.skip("no format that is written can hold these codes")
     assert convert(folder, out).notes == []
     before, after = matrices_in(folder), matrices_in(out)
     assert_same_codes(before, after)

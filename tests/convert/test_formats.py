@@ -66,7 +66,7 @@ def test_everything_else_is_kept(source, out):
 @pytest.mark.parametrize("name", LLM_COMPRESSOR)
 def test_names_and_config_are_llm_compressors(name, source, out):
     text = CALIBRATION_SAMPLE if name in ("nvfp4", "fp8-tensor") else None
-    options = Options("compressed-tensors", activations=True)
+    options = Options("compressed-tensors", activations="fp" in name)
     convert(source, out, name.replace("asym", "g32-zp"), options, calibration=text, tokens=64)
     assert config_in(out)["quantization_config"] == LLM_COMPRESSOR[name]["quantization_config"]
     parts = LLM_COMPRESSOR[name]["q_proj"]

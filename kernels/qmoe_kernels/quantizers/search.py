@@ -61,7 +61,9 @@ def guess_importance(weight: Tensor) -> Tensor:
     """
     if len(weight) < _ROWS_FOR_A_GUESS:
         return weight.new_ones(weight.shape[1], dtype=torch.float32)
-    power = sum(rows.float().square().sum(0) for rows in weight.split(_ROWS_FOR_A_GUESS))
+    power = weight.new_zeros(weight.shape[1], dtype=torch.float32)
+    for rows in weight.split(_ROWS_FOR_A_GUESS):
+        power += rows.float().square().sum(0)
     ratio = (power / power.median()).nan_to_num(1.0).clamp(1 / _MOST_UNUSUAL, _MOST_UNUSUAL)
     return (ratio + 1 / ratio).square() / 4
 
