@@ -32,7 +32,7 @@ logger = init_logger("vllm.qmoe")
 class ModelWeights:
     """Loads checkpoints into one model: the first, and any that replace it while the engine runs."""
 
-    def __init__(self, model: nn.Module, vllm_config: Any, model_config: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, vllm_config: Any, model_config: Any, device: torch.device) -> None:
         self.model, self.vllm_config, self.model_config, self.device = (
             model,
             vllm_config,

@@ -1,12 +1,13 @@
 """Compile and check every kernel variant that a loaded model can reach, before any graph is captured."""
 
+from typing import Any
+
 import torch
-from torch import nn
 
 from qmoe_layers import QuantEmbedding, QuantExperts, QuantLinear
 
 
-def warm_up(model: nn.Module, dtype: torch.dtype) -> None:
+def warm_up(model: Any, dtype: torch.dtype) -> None:
     from qmoe_kernels.selfcheck import check_embedding, check_matmul, check_moe
 
     for layer in model.modules():
