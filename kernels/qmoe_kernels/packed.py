@@ -22,7 +22,8 @@ class WeightSpec:
     """Everything about a packed weight except its values.
 
     `shape` is the stored shape. `scale_dtype` is the dtype of scales and offsets, or of float values.
-    Kernels quantize activations, to `input_scheme`, only if `quantize_input` is set.
+    Kernels quantize activations, to `input_scheme`, only if `quantize_input` is set. `weight_only` also
+    forbids the int8 activations that the CPU's MoE kernel would choose by itself.
     """
 
     backend: str
@@ -33,6 +34,7 @@ class WeightSpec:
     input_scheme: Scheme | None = None
     has_input_scale: bool = False
     quantize_input: bool = False
+    weight_only: bool = False
 
     @classmethod
     def of(cls, weight: QuantizedTensor, backend: str, quantize_input: bool = False) -> "WeightSpec":
@@ -56,7 +58,8 @@ class WeightSpec:
             for part in (self.scheme, self.input_scheme)
         ]
         shape = ",".join([str(operator.index(size)) for size in self.shape])
-        flags = [str(int(flag)) for flag in (self.has_row_scale, self.has_input_scale, self.quantize_input)]
+        switches = self.has_row_scale, self.has_input_scale, self.quantize_input, self.weight_only
+        flags = [str(int(flag)) for flag in switches]
         return ";".join([self.backend, *schemes, shape, str(self.scale_dtype), *flags])
 
     @staticmethod
@@ -68,7 +71,7 @@ class WeightSpec:
             )
 
         backend, weights, inputs, shape, dtype, *flags = text.split(";")
-        has_row_scale, has_input_scale, quantize_input = (flag == "1" for flag in flags)
+        has_row_scale, has_input_scale, quantize_input, weight_only = (flag == "1" for flag in flags)
         return WeightSpec(
             backend,
             scheme(*weights.split(",")),
@@ -78,6 +81,7 @@ class WeightSpec:
             scheme(*inputs.split(",")) if inputs else None,
             has_input_scale,
             quantize_input,
+            weight_only,
         )
 
 
@@ -170,7 +174,7 @@ def pack(
         and quantize_activations is not False
         and kernels.quantizes_input(weight, bool(quantize_activations))
     )
-    spec = WeightSpec.of(weight, backend, quantize_input)
+    spec = replace(WeightSpec.of(weight, backend, quantize_input), weight_only=quantize_activations is False)
     operands = kernels.pack(replace(weight, shape=spec.shape, input_scale=None, columns=None), spec)
     if weight.input_scale is not None:
         operands = [*operands, weight.input_scale.contiguous()]

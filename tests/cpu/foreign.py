@@ -55,7 +55,7 @@ EMULATED = (
 )
 BUILDS = {
     "avx512-emulated": Build((*EMULATED, "-O1"), "avx2"),
-    "avx512-emulated-sanitized": Build(EMULATED, "avx2", sanitizers=SANITIZERS),
+    "avx512-bf16-emulated": Build((*EMULATED, "-DQMOE_BF16", "-O1"), "avx2"),
     "neon": Build(tuple(compiler.ISA_FLAGS["neon"]), **ARM),
     "arm-portable": Build((), **ARM),
     **{

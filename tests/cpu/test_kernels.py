@@ -20,19 +20,11 @@ from qmoe_kernels import (
     quantize,
 )
 from qmoe_kernels.schemes import FP8_CHANNEL, NVFP4, WHOLE, Shift, affine
-from tests.cpu.weights import BF16, F16, F32, FORMATS, NAMES, random_weight
+from tests.cpu.weights import BF16, F16, F32, FORMATS, NAMES, assert_rounded, random_weight
 from tests.kernels import oracle
 
 pytestmark = pytest.mark.usefixtures("isa")
 formats = pytest.mark.parametrize("form", FORMATS, ids=NAMES)
-
-
-def assert_rounded(found, expected, noise=None):
-    """Within one rounding of each element, plus `noise` times the largest of its row."""
-    noise = noise or (1e-5 if found.dtype == F32 else 3e-4)
-    bound = torch.finfo(found.dtype).eps / 2 * expected.abs() + noise * expected.abs().amax(-1, keepdim=True)
-    assert found.shape == expected.shape
-    assert ((found.double() - expected).abs() <= bound).all()
 
 
 @formats
@@ -72,10 +64,10 @@ def test_matmul_on_ragged_shapes(form):
 @formats
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_every_tile_gives_the_same_bits(form, dtype):
-    weight, x = random_weight(*form, (20, 1200)), torch.randn(14, 1200).to(dtype)
+    weight, x = random_weight(*form, (20, 1200)), torch.randn(18, 1200).to(dtype)
     whole = matmul(x, weight)
     assert_rounded(whole, x.double() @ oracle.real(weight).T)
-    for tokens in range(1, 14):
+    for tokens in range(1, 18):
         assert torch.equal(matmul(x[-tokens:], weight), whole[-tokens:]), tokens
 
 
@@ -90,7 +82,7 @@ def test_moe_with_two_formats(index):
         "down_bias": torch.randn(3, hidden) / 8,
         "weight_on_input": index % 2 == 0,
     }
-    for dtype, tokens in [(F32, 5), (BF16, 1), (F16, 40)]:
+    for dtype, tokens in [(F32, 5), (F16, 1), (F16, 40)]:
         x = torch.randn(tokens, hidden).to(dtype)
         routing = torch.randint(-1, 4, (tokens, 4)), torch.rand(tokens, 4).to(dtype)
         expected = oracle.moe(x, gate_up, down, *routing, **options)

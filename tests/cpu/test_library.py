@@ -21,7 +21,7 @@ def test_the_cap_picks_the_library(isa):
 
 
 def test_a_cap_above_the_cpu_is_harmless(cap_isa):
-    cap_isa("avx512")
+    cap_isa("avx512-bf16")
     assert library.isa() == library.supported_isas()[-1]
 
 

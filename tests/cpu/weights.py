@@ -34,6 +34,8 @@ FORMATS = [
     (Scheme(Element.UINT, 8, ScaleCode.FLOAT, 24, 32, Shift.ZERO_POINT), F32),
     (MXFP4, F32),
     (NVFP4, F32),
+    (Scheme(Element.E2M1, 4, ScaleCode.FLOAT, 1, 96), BF16),
+    (affine(4, 32, Shift.NONE), F32),
     (MXFP8, F32),
     (FP8_CHANNEL, F32),
     (fp8_block(128, 128), F32),
@@ -71,3 +73,11 @@ def random_weight(scheme, dtype, shape):
     codes = pack_bits(codes, scheme.bits)
     norms = QuantizedTensor(scheme, shape, codes, **fields).dequantize().norm(dim=-1)
     return QuantizedTensor(scheme, shape, codes, row_scale=1 / (norms + 1), **fields)
+
+
+def assert_rounded(found, expected, noise=None):
+    """Within one rounding of each element, plus `noise` times the largest of its row."""
+    noise = noise or (1e-5 if found.dtype == F32 else 3e-4)
+    bound = torch.finfo(found.dtype).eps / 2 * expected.abs() + noise * expected.abs().amax(-1, keepdim=True)
+    assert found.shape == expected.shape
+    assert ((found.double() - expected).abs() <= bound).all()

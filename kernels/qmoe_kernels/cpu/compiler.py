@@ -21,14 +21,16 @@ PACKAGE = Path(__file__).resolve().parent
 SOURCES = PACKAGE / "csrc"
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+_AVX512 = ["-DQMOE_AVX512", *_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+_AVX512 += ["-mtune=icelake-server", "-mprefer-vector-width=512"]
 ISA_FLAGS = {
     "portable": [],
     "neon": ["-DQMOE_NEON"],
     "avx2": ["-DQMOE_AVX2", *_AVX2, "-mtune=haswell"],
-    "avx512": ["-DQMOE_AVX512", *_AVX2, *_AVX512, "-mtune=icelake-server", "-mprefer-vector-width=512"],
+    "avx512": _AVX512,
+    "avx512-bf16": [*_AVX512, "-DQMOE_BF16", "-mavx512bf16", "-mavx512vbmi"],
 }
-_MACHINE_ISAS = {"x86_64": ("avx2", "avx512"), "aarch64": ("neon",)}
+_MACHINE_ISAS = {"x86_64": ("avx2", "avx512", "avx512-bf16"), "aarch64": ("neon",)}
 MACHINE_ISAS = ("portable", *_MACHINE_ISAS.get(platform.machine(), ()))
 """The instruction sets of this architecture, narrowest first."""
 

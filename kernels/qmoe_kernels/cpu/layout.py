@@ -22,8 +22,12 @@ _SCALE_CODES = {ScaleCode.E4M3: 3, ScaleCode.E8M0: 4, ScaleCode.NONE: 5}
 _SHIFTS = {Shift.NONE: 0, Shift.OFFSET: 1, Shift.SYMMETRIC: 2, Shift.ZERO_POINT: 3}
 _WIDTHS = {Element.FLOAT: (0,), Element.UINT: AFFINE_BITS, Element.E4M3: (8,), Element.E2M1: (4,)}
 
+PRODUCTS = ("float32", "bfloat16", "int16", "int8")
+"""`Product` in csrc/products.h."""
+
 _pack = library.function("qmoe_pack", "ppppp")
 _unpack = library.function("qmoe_unpack", "ppppp")
+_product = library.function("qmoe_product", "piip")
 
 
 class Format(ctypes.Structure):
@@ -31,7 +35,7 @@ class Format(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("element", "scale", "shift", "bits", "matrices", "rows", "columns", "block_n", "block_k"),
-            *("span", "scale_bytes", "header_bytes", "band_bytes"),
+            *("span", "scale_bytes", "header_bytes", "band_bytes", "weight_only"),
         )
     )
 
@@ -68,6 +72,7 @@ def format_of(spec: WeightSpec) -> Format:
         scale_bytes,
         header_bytes,
         math.ceil(columns / span) * header_bytes + code_bytes,
+        spec.weight_only,
     )
 
 
@@ -77,13 +82,16 @@ def packed_shape(spec: WeightSpec) -> tuple[int, ...]:
     return *spec.shape[:-2], 2, math.ceil(spec.shape[-2] / (2 * _BAND)), format_of(spec).band_bytes
 
 
-def has_integer_products(scheme: Scheme) -> bool:
-    return scheme.element in (Element.UINT, Element.E2M1)
+def product_of(spec: WeightSpec, dtype: torch.dtype) -> str:
+    """What activations of `dtype` are multiplied in. A stack of matrices is taken for an MoE layer's."""
+    out = torch.empty((), dtype=torch.int64, device="cpu")
+    _product(*_addresses(spec), library.DTYPES[dtype], len(spec.shape) > 2, out.data_ptr())
+    return PRODUCTS[int(out)]
 
 
 def describe(spec: WeightSpec, device: torch.device) -> str:
-    arithmetic = "int16" if has_integer_products(spec.scheme) else "float32"
-    return f"C++ {library.isa()}, {arithmetic} products"
+    wide, narrow = product_of(spec, torch.float16), product_of(spec, torch.bfloat16)
+    return f"C++ {library.isa()}, {wide} products" + f" ({narrow} for bfloat16)" * (narrow != wide)
 
 
 def quantizes_input(weight: QuantizedTensor, forced: bool) -> bool:

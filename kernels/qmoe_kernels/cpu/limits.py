@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from qmoe_kernels.cpu import library
-from qmoe_kernels.cpu.layout import has_integer_products
+from qmoe_kernels.cpu.layout import PRODUCTS, product_of
+from qmoe_kernels.packed import WeightSpec
 from qmoe_kernels.schemes import Scheme
 
 _read = library.function("qmoe_read_memory", "pip")
@@ -19,5 +20,6 @@ def read(memory: Tensor) -> Tensor:
 
 
 def multiply(scheme: Scheme, products: int) -> None:
-    """That many multiply-adds on registers, with the instructions that the scheme's kernel uses."""
-    _multiply(has_integer_products(scheme), products)
+    """That many multiply-adds on registers, with the instructions of an MoE layer in that scheme."""
+    spec = WeightSpec("cpu", scheme, (1, 1, 1), torch.float32)
+    _multiply(PRODUCTS.index(product_of(spec, torch.bfloat16)), products)

@@ -13,19 +13,27 @@ struct Activation {
   int64_t gated;
   float alpha, limit, up_offset;
 
-  QMOE_INLINE f32v operator()(f32v x) const {
+  // Overwrites `count` gate values, and the rest of their last vector. `up` is read only if gated.
+  void apply(float* gate, const float* up, int64_t count) const {
+    const auto each = [*this, gate, up, count](auto function) QMOE_LAMBDA {
+      for (int64_t i = 0; i < count; i += kLanes) {
+        const f32v x = load(gate + i);
+        if (!gated) store(gate + i, function(x));
+        else
+          store(gate + i, function(min(splat(limit), x)) *
+                              (max(splat(-limit), min(splat(limit), load(up + i, count - i))) + up_offset));
+      }
+    };
     switch (function) {
-      case Nonlinearity::SILU: return x / (1.f + exp(x * -alpha));
-      case Nonlinearity::GELU: return x * normal_cdf(x);
+      case Nonlinearity::SILU: return each([slope = -alpha](f32v x) { return x / (1.f + exp(x * slope)); });
+      case Nonlinearity::GELU: return each([](f32v x) { return x * normal_cdf(x); });
       case Nonlinearity::GELU_TANH:
-        return x / (1.f + exp(fma(x * x, splat(0.044715f), splat(1)) * x * -1.59576912f));
-      case Nonlinearity::RELU: return max(f32v{}, x);
-      default: return max(f32v{}, x) * max(f32v{}, x);
+        return each([](f32v x) {
+          return x / (1.f + exp(fma(x * x, splat(0.044715f), splat(1)) * x * -1.59576912f));
+        });
+      case Nonlinearity::RELU: return each([](f32v x) { return max(f32v{}, x); });
+      default: return each([](f32v x) { return max(f32v{}, x) * max(f32v{}, x); });
     }
-  }
-
-  QMOE_INLINE f32v operator()(f32v gate, f32v up) const {
-    return (*this)(min(splat(limit), gate)) * (max(splat(-limit), min(splat(limit), up)) + up_offset);
   }
 
  private:

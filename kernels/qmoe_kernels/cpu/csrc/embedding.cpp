@@ -6,27 +6,30 @@ namespace qmoe {
 namespace {
 
 // One span of `row` of a band, in the order of operations of `QuantizedTensor.dequantize`.
-template <class Code>
+template <Element E, int Bits>
 void dequantize_span(const Format& format, const char* header, int row, int count, float* out) {
+  using Code = Decoder<std::conditional_t<E == Element::E4M3, Float32Sums, Int16Sums>, E, Bits>;
   Code decoder;
   const char* unit = header + format.header_bytes;
   for (int k = 0; k < count; k += kUnit, unit += Code::kBytes)
-    QMOE_UNROLL (step, Code::kSteps) {
-      typename Code::Input values[kBand];
+    QMOE_UNROLL (step, Code::Sums::kSteps) {
+      int32_t values[kBand];
       QMOE_UNROLL (v, kBandVectors) write(values + v * kLanes, decoder.decode(unit, step, v));
       float* at = out + k + Code::position(step);
-      if constexpr (std::is_same_v<typename Code::Input, float>) *at = values[row];
+      if constexpr (E == Element::E4M3) *at = std::bit_cast<float>(values[row]);
       else at[0] = values[row] & 0xffff, at[kUnit / 2] = values[row] >> 16;
     }
 
-  float scales[kBand], offsets[kBand];
+  f32v scales[kBandVectors], offsets[kBandVectors];
   const char* shifts = header + kBand * format.scale_bytes;
-  decode_scales<1>(format.scale, header, 0, scales);
-  if (format.shift == Shift::OFFSET) decode_scales<1>(format.scale, shifts, 0, offsets);
-  const float offset = format.shift == Shift::OFFSET ? offsets[row] : -0.f;
-  const float zero = format.shift == Shift::ZERO_POINT ? uint8_t(shifts[row]) : constant_zero(format);
+  decode_scales(format.scale, header, 0, scales);
+  if (format.shift == Shift::OFFSET) decode_scales(format.scale, shifts, 0, offsets);
+  const float offset = format.shift == Shift::OFFSET ? offsets[row / kLanes][row % kLanes] : -0.f;
+  float zero = format.has_offsets() ? 0 : constant_zero(format);
+  if (format.shift == Shift::ZERO_POINT) zero = uint8_t(shifts[row]);
   for (int k = 0; k < count; k += kLanes)
-    store(out + k, (load(out + k) - zero) * constant_factor(format) * scales[row] + offset);
+    store(out + k,
+          (load(out + k) - zero) * constant_factor(format) * scales[row / kLanes][row % kLanes] + offset);
 }
 
 void dequantize_row(const Format& format, const char* weights, int64_t id, float row_scale, DType dtype,
@@ -42,7 +45,7 @@ void dequantize_row(const Format& format, const char* weights, int64_t id, float
     } else {
       const char* header = weights + format.band_offset(0, id) + span * format.span_bytes();
       with_code(format, [&](auto element, auto bits) {
-        dequantize_span<Decoder<element, bits>>(format, header, id % kBand, count, values);
+        dequantize_span<element, bits>(format, header, id % kBand, count, values);
       });
     }
     for (int k = 0; k < count; k += kLanes) store(values + k, load(values + k) * row_scale);

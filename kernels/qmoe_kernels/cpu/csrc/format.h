@@ -34,8 +34,10 @@ struct Format {
   int64_t bits, matrices, rows, columns;
   int64_t block_n, block_k;  // never zero
   int64_t span, scale_bytes, header_bytes, band_bytes;
+  int64_t weight_only;  // whether int8 inputs are forbidden
 
-  bool has_offsets() const { return shift == Shift::OFFSET || shift == Shift::ZERO_POINT; }
+  // Whether codes have their zero anywhere but in the middle.
+  bool has_offsets() const { return element == Element::UINT && shift != Shift::SYMMETRIC; }
   int64_t panels() const { return ceil_div(rows, kPanel); }
   int64_t units() const { return ceil_div(columns, kUnit); }
   int64_t spans() const { return ceil_div(columns, span); }

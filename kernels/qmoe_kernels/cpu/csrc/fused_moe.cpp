@@ -20,7 +20,7 @@ namespace {
 
 constexpr int64_t kMaxSlice = 256;  // holds the least common multiple of any span and a panel
 constexpr int64_t kSliceStride = kMaxSlice + kPanel;
-constexpr int64_t kStripFloats = 32 << 10;  // A strip's totals stay in the second-level cache.
+constexpr int64_t kStripFloats = 64 << 10;  // A strip's totals stay in the second-level cache.
 
 // The token-expert pairs, sorted by expert.
 struct Routing {
@@ -49,6 +49,12 @@ struct Routing {
   }
 };
 
+// Columns [first, first + width) of a block's intermediate rows.
+struct Slice {
+  const Block* block;
+  int64_t first, width;
+};
+
 class Layer {
  public:
   Layer(const Projection& gate_up, const Projection& down, const Activation& activation,
@@ -59,8 +65,8 @@ class Layer {
         routing_(routing),
         weight_on_input_(weight_on_input),
         tokens_(tokens),
-        inputs_(tokens * gate_up.inputs.row_bytes()),
-        inner_(routing.tokens.size() * down.inputs.row_bytes()) {}
+        inputs_(tokens * gate_up.inputs.row_bytes),
+        inner_(routing.tokens.size() * down.inputs.row_bytes) {}
 
   void run(const char* x, DType dtype, void* out) const {
     const int64_t threads = omp_get_max_threads(), blocks = routing_.blocks.size();
@@ -80,16 +86,19 @@ class Layer {
       for (int64_t token = 0; token < tokens_; ++token)
         gate_up_.inputs.prepare(x + token * hidden * float_bytes(dtype), dtype, 0, hidden, input_row(token));
 
-      while (const auto job = slices.take()) {
+      const auto take_slice = [&] {
+        const auto job = slices.take();
         const int64_t first = job.first % steps * step;
-        activate(routing_.blocks[job.first / steps], first, std::min(job.count * step, intermediate - first),
-                 scratch);
-      }
+        return job ? Slice{&routing_.blocks[job.first / steps], first,
+                           std::min(job.count * step, intermediate - first)}
+                   : Slice{};
+      };
+      for (Slice slice = take_slice(); slice.block;) slice = activate(slice, scratch, take_slice);
 #pragma omp barrier
 
-      while (const auto job = strips.take()) {
+      for (auto job = strips.take(); job;) {
         const int64_t first = job.first * kPanel, width = std::min(job.count * kPanel, hidden - first);
-        combine(first, width, strip, scratch);
+        job = combine(job, strips, strip, scratch);
         for (int64_t token = 0; token < tokens_; ++token)
           store_as(dtype, out, token * hidden + first, scratch + token * strip, width);
       }
@@ -97,53 +106,68 @@ class Layer {
   }
 
  private:
-  char* input_row(int64_t token) const { return inputs_.get() + token * gate_up_.inputs.row_bytes(); }
-  char* inner_row(int64_t pair) const { return inner_.get() + pair * down_.inputs.row_bytes(); }
+  char* input_row(int64_t token) const { return inputs_.get() + token * gate_up_.inputs.row_bytes; }
+  char* inner_row(int64_t pair) const { return inner_.get() + pair * down_.inputs.row_bytes; }
 
-  // Columns [first, first + width) of a block's intermediate rows.
-  void activate(const Block& block, int64_t first, int64_t width, float* scratch) const {
+  // Prepares a slice of the down projection's input. Like `combine`, it takes and returns the thread's next
+  // job, just before its own last panel, so that weights load without a break.
+  template <class Take>
+  Slice activate(const Slice slice, float* scratch, Take&& take) const {
+    const Block& block = *slice.block;
     const char* rows[kMaxTokens];
     for (int m = 0; m < block.count; ++m) rows[m] = input_row(routing_.tokens[block.first + m]);
     const float* factors = weight_on_input_ ? &routing_.shares[block.first] : nullptr;
+    const int64_t up_first = down_.format.columns + slice.first;
+    Slice following{};
     // The up rows need not start a panel, so this computes the panels that cover them.
-    const auto project = [&](int64_t start, float* out) {
-      for (int64_t panel = start / kPanel; panel * kPanel < start + width; ++panel)
-        gate_up_.multiply(block.expert, panel, rows, block.count, factors,
-                          out + (panel - start / kPanel) * kPanel, kSliceStride);
-      return out + start % kPanel;
-    };
-    float* gate = project(first, scratch);
-    const float* up = activation_.gated
-                          ? project(down_.format.columns + first, scratch + kMaxTokens * kSliceStride)
-                          : nullptr;
-    for (int m = 0; m < block.count; ++m) {
-      for (int64_t i = 0, at = m * kSliceStride; i < width; i += kLanes, at += kLanes)
-        store(gate + at,
-              up ? activation_(load(gate + at), load(up + at, width - i)) : activation_(load(gate + at)));
-      down_.inputs.prepare(gate + m * kSliceStride, DType::F32, first, width, inner_row(block.first + m));
+    for (int part = 0; part <= activation_.gated; ++part) {
+      const int64_t start = part ? up_first : slice.first;
+      float* out = scratch + part * kMaxTokens * kSliceStride;
+      for (int64_t panel = start / kPanel; panel * kPanel < start + slice.width; ++panel, out += kPanel) {
+        Place next{block.expert, panel + 1};
+        if (next.panel * kPanel >= start + slice.width) {
+          if (part < activation_.gated) next.panel = up_first / kPanel;
+          else if ((following = take()).block) next = {following.block->expert, following.first / kPanel};
+          else next.panel = panel;
+        }
+        gate_up_.multiply({block.expert, panel}, next, rows, block.count, factors,
+                          [out](int m, int n, f32v value) { store(out + m * kSliceStride + n, value); });
+      }
     }
+    for (int m = 0; m < block.count; ++m) {
+      float* gate = scratch + m * kSliceStride;
+      if (m + 2 < block.count)
+        down_.inputs.prefetch(slice.first, slice.width, inner_row(block.first + m + 2));
+      activation_.apply(gate, gate + kMaxTokens * kSliceStride + up_first % kPanel, slice.width);
+      down_.inputs.prepare(gate, DType::F32, slice.first, slice.width, inner_row(block.first + m));
+    }
+    return following;
   }
 
-  // Columns [first, first + width) of every token's output, in rows of `stride`.
-  void combine(int64_t first, int64_t width, int64_t stride, float* totals) const {
+  // A strip of panels of every token's output, in rows of `stride`.
+  Jobs::Job combine(const Jobs::Job strip, Jobs& strips, int64_t stride, float* totals) const {
     for (int64_t token = 0; token < tokens_; ++token)
-      std::fill_n(totals + token * stride, round_up(width, kPanel), 0.f);
+      std::fill_n(totals + token * stride, strip.count * kPanel, 0.f);
+    if (routing_.blocks.empty()) return strips.take();
+    Jobs::Job following{};
     for (const Block& block : routing_.blocks) {
       const char* rows[kMaxTokens];
       for (int m = 0; m < block.count; ++m) rows[m] = inner_row(block.first + m);
-      for (int64_t column = 0; column < width; column += kPanel) {
-        alignas(64) float results[kMaxTokens * kPanel];
-        if (column + kPanel >= width && &block != &routing_.blocks.back())
-          down_.prefetch((&block)[1].expert, first / kPanel);
-        down_.multiply(block.expert, (first + column) / kPanel, rows, block.count, nullptr, results, kPanel);
-        for (int m = 0; m < block.count; ++m) {
-          const f32v share = splat(weight_on_input_ ? 1.f : routing_.shares[block.first + m]);
-          float* total = totals + routing_.tokens[block.first + m] * stride + column;
-          for (int n = 0; n < kPanel; n += kLanes)
-            store(total + n, fma(load(results + m * kPanel + n), share, load(total + n)));
-        }
+      const int64_t* tokens = &routing_.tokens[block.first];
+      const float* shares = weight_on_input_ ? nullptr : &routing_.shares[block.first];
+      for (int64_t i = 0; i < strip.count; ++i) {
+        const Place place{block.expert, strip.first + i};
+        Place next = place;
+        if (i + 1 < strip.count) ++next.panel;
+        else if (&block != &routing_.blocks.back()) next = {(&block)[1].expert, strip.first};
+        else if ((following = strips.take())) next = {routing_.blocks[0].expert, following.first};
+        down_.multiply(place, next, rows, block.count, nullptr, [=](int m, int n, f32v value) {
+          float* total = totals + tokens[m] * stride + i * kPanel + n;
+          store(total, fma(value, splat(shares ? shares[m] : 1), load(total)));
+        });
       }
     }
+    return following;
   }
 
   const Projection &gate_up_, &down_;
@@ -165,8 +189,9 @@ QMOE_EXPORT int qmoe_fused_moe(const Format* gate_up_format, const char* gate_up
                                const Activation* activation, int64_t weight_on_input) {
   return guarded([&] {
     const Projection gate_up(*gate_up_format, gate_up_weights, gate_up_row_scale, gate_up_bias,
-                             gate_up_bias_dtype, dtype);
-    const Projection down(*down_format, down_weights, down_row_scale, down_bias, down_bias_dtype, dtype);
+                             gate_up_bias_dtype, dtype, Role::EXPERT_INPUT);
+    const Projection down(*down_format, down_weights, down_row_scale, down_bias, down_bias_dtype, dtype,
+                          Role::EXPERT_INTERMEDIATE);
     const Routing routing({ids, ids_dtype}, shares, shares_dtype, tokens * top_k, top_k,
                           down_format->matrices);
     Layer(gate_up, down, *activation, routing, weight_on_input, tokens).run(x, dtype, out);

@@ -42,14 +42,37 @@ QMOE_INLINE u16v load_byte_pairs(const char* from) {
 #endif
 }
 
+#if defined(QMOE_AVX512)
+// The low byte of each of 16 lanes.
+QMOE_INLINE __m128i low_bytes(const i32v (&v)[1]) { return _mm512_cvtepi32_epi8(__m512i(v[0])); }
+
+QMOE_INLINE int count_above(f32v v, float limit) {
+  return std::popcount(unsigned(_mm512_cmp_ps_mask(v, splat(limit), _CMP_GT_OQ)));
+}
+#elif defined(QMOE_AVX2)
+QMOE_INLINE __m128i low_bytes(const i32v (&v)[2]) {
+  const __m256i words = _mm256_packus_epi32(__m256i(v[0] & 0xff), __m256i(v[1] & 0xff));
+  const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+  return _mm_shuffle_epi32(bytes, 0b11'01'10'00);
+}
+
+QMOE_INLINE int count_above(f32v v, float limit) {
+  return std::popcount(unsigned(_mm256_movemask_ps(f32v(v > limit))));
+}
+#endif
+
 constexpr int kE2M1Zero = 12;
 
-// kE2M1Zero plus twice the value of each E2M1 code, which is a whole number from 0 to 24.
-QMOE_INLINE u8v e2m1_levels(u8v codes) {
+// kE2M1Zero plus twice the value of the E2M1 code in the low half of each byte: a whole number from 0 to 24.
+QMOE_INLINE u8v e2m1_levels(u16v bytes) {
+  [[maybe_unused]] const u8v codes = u8v(bytes) & 15;
 #if defined(QMOE_AVX512) || defined(QMOE_AVX2) || defined(QMOE_NEON)
 #define QMOE_LEVELS 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
 #endif
-#if defined(QMOE_AVX512)
+#if defined(QMOE_BF16)
+  return u8v(_mm512_permutexvar_epi8(__m512i(bytes),
+                                     __m512i(u8v{QMOE_LEVELS, QMOE_LEVELS, QMOE_LEVELS, QMOE_LEVELS})));
+#elif defined(QMOE_AVX512)
   return u8v(
       _mm512_shuffle_epi8(__m512i(u8v{QMOE_LEVELS, QMOE_LEVELS, QMOE_LEVELS, QMOE_LEVELS}), __m512i(codes)));
 #elif defined(QMOE_AVX2)
@@ -69,43 +92,5 @@ QMOE_INLINE T opaque(T value) {
   asm("" : "+r"(value));
   return value;
 }
-
-// Exact running sums, one for each lane, of products of int16 pairs.
-class PairSums {
- public:
-#if defined(QMOE_NEON)
-  QMOE_INLINE void start(int32_t value) { low_ = high_ = i32v{value, 0, value, 0}; }
-  QMOE_INLINE void add(i32v a, i32v b) {
-    low_ = vmlal_s16(low_, vget_low_s16(i16v(a)), vget_low_s16(i16v(b)));
-    high_ = vmlal_high_s16(high_, i16v(a), i16v(b));
-  }
-  QMOE_INLINE f32v total() const { return to_floats(vpaddq_s32(low_, high_)); }
-
- private:
-  i32v low_, high_;
-#else
-  QMOE_INLINE void start(int32_t value) { sums_ = value + i32v{}; }
-  QMOE_INLINE void add(i32v a, i32v b) {
-#if defined(QMOE_AVX512)
-    sums_ = i32v(_mm512_dpwssd_epi32(__m512i(sums_), __m512i(a), __m512i(b)));
-#elif defined(QMOE_AVX2)
-    // Given intrinsics, the compiler regroups the sums and runs out of registers.
-    i32v sums = sums_, products;
-    asm volatile("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=x"(products) : "x"(a), "x"(b));
-    sums_ = sums;
-#elif defined(__SSE2__)
-    i32v sums = sums_;
-    asm volatile("pmaddwd %2, %1\n\tpaddd %1, %0" : "+x"(sums), "+x"(a) : "x"(b));
-    sums_ = sums;
-#else
-    sums_ += (i32v(u32v(a) << 16) >> 16) * (i32v(u32v(b) << 16) >> 16) + (a >> 16) * (b >> 16);
-#endif
-  }
-  QMOE_INLINE f32v total() const { return to_floats(sums_); }
-
- private:
-  i32v sums_;
-#endif
-};
 
 }  // namespace qmoe

@@ -1,19 +1,20 @@
 // Loops that run at the machine's limits, for benchmarks to compare with.
 #include <omp.h>
 
-#include "decoders.h"
+#include "products.h"
 
 namespace qmoe {
 namespace {
 
 constexpr int kChains = 12;
 
-template <class Steps>
-void multiply_registers(int64_t rounds) {
-  const volatile typename Steps::Input unknown = 0;  // so that no chain can stand in for another
+template <class Sums>
+void multiply_registers(int64_t products) {
+  int64_t rounds = products / (omp_get_num_threads() * kChains * kLanes * kUnit / Sums::kSteps);
+  const volatile int32_t unknown = 0;  // so that no chain can stand in for another
   [[maybe_unused]] volatile float sink;
-  const typename Steps::Weights zeros{}, operand = unknown - zeros;
-  typename Steps::Sums sums[kChains];
+  const i32v zeros{}, operand = unknown - zeros;
+  Sums sums[kChains];
   QMOE_UNROLL (i, kChains) sums[i].start(0), sums[i].add(unknown - zeros, operand);
   do {
     QMOE_UNROLL (i, kChains) sums[i].add(operand, operand);
@@ -43,13 +44,18 @@ QMOE_EXPORT int qmoe_read_memory(const char* data, int64_t bytes, int32_t* check
   return 0;
 }
 
-// Does `products` multiply-adds on registers, in int16 or float32, shared among the threads.
-QMOE_EXPORT int qmoe_multiply_registers(int64_t integer, int64_t products) {
+// Does `products` multiply-adds on registers, shared among the threads.
+QMOE_EXPORT int qmoe_multiply_registers(Product product, int64_t products) {
 #pragma omp parallel
   {
-    const int64_t rounds = products / (omp_get_num_threads() * kChains * kLanes);
-    if (integer) multiply_registers<IntegerSteps>(rounds / 2);
-    else multiply_registers<FloatSteps>(rounds);
+    if (product == Product::FLOAT32) multiply_registers<Float32Sums>(products);
+    if (product == Product::INT16) multiply_registers<Int16Sums>(products);
+#if defined(QMOE_INT8)
+    if (product == Product::INT8) multiply_registers<Int8Sums>(products);
+#endif
+#if defined(QMOE_BF16)
+    if (product == Product::BFLOAT16) multiply_registers<Bfloat16Sums>(products);
+#endif
   }
   return 0;
 }

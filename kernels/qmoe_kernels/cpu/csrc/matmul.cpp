@@ -15,7 +15,7 @@ void multiply_blocks(const Projection& weight, const std::vector<Block>& blocks,
                      int64_t tokens, void* out) {
   if (blocks.empty()) return;
   const Format& format = weight.format;
-  const int64_t row_bytes = weight.inputs.row_bytes(), panels = format.panels(), count = blocks.size();
+  const int64_t row_bytes = weight.inputs.row_bytes, panels = format.panels(), count = blocks.size();
   Jobs jobs(count * panels, panels, panels);
   const Buffer<char> prepared(tokens * row_bytes);
 
@@ -31,11 +31,14 @@ void multiply_blocks(const Projection& weight, const std::vector<Block>& blocks,
       const char* rows[kMaxTokens];
       for (int m = 0; m < block.count; ++m) rows[m] = prepared.get() + (block.first + m) * row_bytes;
       for (int64_t panel = job.first % panels, stop = panel + job.count; panel < stop; ++panel) {
-        alignas(64) float results[kMaxTokens * kPanel];
-        weight.multiply(block.expert, panel, rows, block.count, nullptr, results, kPanel);
-        const int64_t column = panel * kPanel, width = std::min<int64_t>(kPanel, format.rows - column);
-        for (int m = 0; m < block.count; ++m)
-          store_as(dtype, out, (block.first + m) * format.rows + column, results + m * kPanel, width);
+        const Place place{block.expert, panel}, next{block.expert, std::min(panel + 1, panels - 1)};
+        const int64_t column = panel * kPanel, width = format.rows - column;
+        with_float_type(dtype, [&]<class T>(T) {
+          T* corner = static_cast<T*>(out) + block.first * format.rows + column;
+          weight.multiply(place, next, rows, block.count, nullptr, [&](int m, int n, f32v value) {
+            if (n < width) store(corner + m * format.rows + n, value, width - n);
+          });
+        });
       }
     }
   }

@@ -9,14 +9,22 @@
 namespace qmoe {
 
 constexpr int kMaxTokens = 160;
-constexpr int kPrefetchBytes = 1024;  // how far ahead of itself a kernel asks for weights
+// How far ahead of itself a kernel asks for weights. A quarter of this costs Zen 5 a fifth of its bandwidth.
+constexpr int kPrefetchBytes = 4096;
 using PanelRow = float[kPanel];
 
-// out[m] = rows[m] times the panel whose first band is at `panel`, for `count` <= 2 * kMaxTokens planes.
-void multiply_packed(const Format& format, const InputLayout& layout, const char* panel,
-                     const char* const* rows, int count, PanelRow* out);
+// Where a quantized panel's first band is, and that of the panel which will be multiplied next.
+struct Panel {
+  const Format& format;
+  const char *bands, *next;
+};
 
-// The same for `height` <= kPanel rows of float weights. The other outputs mean nothing.
+// out[m] += rows[m] times the panel, for `count` <= 2 * kMaxTokens planes.
+using Multiply = void(const Panel& panel, const InputLayout& layout, const char* const* rows, int count,
+                      PanelRow* out);
+Multiply multiply_int8, multiply_int16, multiply_fp8;
+
+// out[m] = rows[m] times `height` <= kPanel rows of float weights. The other outputs mean nothing.
 void multiply_floats(const Format& format, const char* weights, int height, const char* const* rows,
                      int count, PanelRow* out);
 

@@ -16,51 +16,43 @@ bool is_expert(int64_t id, int64_t experts) {
   return id >= 0 && id < experts;
 }
 
-void Projection::prefetch(int64_t expert, int64_t panel) const {
-  if (format.element == Element::FLOAT) return;
-  const char* band = weights_ + format.band_offset(expert, panel * kPanel);
-  for (int at = 0; at < kPrefetchBytes; at += 64) {
-    __builtin_prefetch(band + at);
-    __builtin_prefetch(band + format.stream_bytes() + at);
+void Projection::sum(Place place, Place next, const char* const* rows, int count, PanelRow* out) const {
+  const int64_t first = place.panel * kPanel, next_row = next.expert * format.rows + next.panel * kPanel;
+  for (int n : {0, kBand, kPanel - 1}) {
+    if (row_scale_) __builtin_prefetch(row_scale_ + next_row + n);
+    if (bias_) __builtin_prefetch(bias_ + (next_row + n) * float_bytes(bias_dtype_));
   }
-}
-
-void Projection::multiply(int64_t expert, int64_t panel, const char* const* rows, int count,
-                          const float* factors, float* out, int64_t stride) const {
-  const int64_t first = expert * format.rows + panel * kPanel;
-  const int height = std::min<int64_t>(kPanel, format.rows - panel * kPanel);
-  alignas(64) PanelRow sums[2 * kMaxTokens];
   if (format.element == Element::FLOAT) {
-    multiply_floats(format, weights_ + first * format.columns * format.scale_bytes, height, rows, count,
-                    sums);
-  } else {
-    const char* planes[2 * kMaxTokens];
-    if (inputs.planes == 2)
-      for (int m = 0; m < count; ++m) planes[m] = rows[m], planes[count + m] = rows[m] + inputs.plane_bytes;
-    const char* packed = weights_ + format.band_offset(expert, panel * kPanel);
-    multiply_packed(format, inputs, packed, inputs.planes == 2 ? planes : rows, count * inputs.planes, sums);
+    const char* values =
+        weights_ + (place.expert * format.rows + first) * format.columns * format.scale_bytes;
+    return multiply_floats(format, values, std::min<int64_t>(kPanel, format.rows - first), rows, count, out);
   }
+  const Panel panel{format, weights_ + format.band_offset(place.expert, first),
+                    weights_ + format.band_offset(next.expert, next.panel * kPanel)};
+  std::memset(out, 0, count * inputs.planes * sizeof(PanelRow));
+#if defined(QMOE_INT8)
+  if (inputs.product == Product::INT8) return multiply_int8(panel, inputs, rows, count, out);
+#endif
+  if (inputs.product != Product::INT16) return multiply_fp8(panel, inputs, rows, count, out);
+  if (inputs.planes == 1) return multiply_int16(panel, inputs, rows, count, out);
 
-  for (int n = 0; n < kPanel; n += kLanes) {
-    const f32v scale = row_scale_ && n < height ? load(row_scale_ + first + n, height - n) : splat(1);
-    f32v bias{};
-    if (bias_ && n < height)
-      with_float_type(bias_dtype_, [&]<class T>(T) {
-        bias = load(reinterpret_cast<const T*>(bias_) + first + n, height - n);
-      });
-    for (int m = 0; m < count; ++m) {
-      f32v sum = load(sums[m] + n);
-      if (inputs.planes == 2) sum += load(sums[count + m] + n);
-      store(out + m * stride + n, fma(sum, factors ? scale * factors[m] : scale, bias));
-    }
-  }
+  const char* planes[2 * kMaxTokens] = {};
+  for (int m = 0; m < count; ++m) planes[m] = rows[m], planes[count + m] = rows[m] + inputs.plane_bytes;
+  multiply_int16(panel, inputs, planes, 2 * count, out);
+  for (int m = 0; m < count; ++m)
+    for (int n = 0; n < kPanel; n += kLanes) store(out[m] + n, load(out[m] + n) + load(out[count + m] + n));
 }
 
-void store_as(DType dtype, void* out, int64_t index, const float* values, int64_t count) {
-  with_float_type(dtype, [&]<class T>(T) {
-    for (int64_t i = 0; i < count; i += kLanes)
-      store(static_cast<T*>(out) + index + i, load(values + i, count - i), count - i);
-  });
+void Projection::load_terms(Place place, float* scales, float* biases) const {
+  const int64_t first = place.expert * format.rows + place.panel * kPanel,
+                height = format.rows - place.panel * kPanel;
+  for (int n = 0; n < kPanel; n += kLanes) {
+    store(scales + n, row_scale_ && n < height ? load(row_scale_ + first + n, height - n) : splat(1));
+    with_float_type(bias_dtype_, [&]<class T>(T) {
+      store(biases + n,
+            bias_ && n < height ? load(reinterpret_cast<const T*>(bias_) + first + n, height - n) : f32v{});
+    });
+  }
 }
 
 }  // namespace qmoe

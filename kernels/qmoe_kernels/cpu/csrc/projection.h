@@ -19,29 +19,49 @@ void add_blocks(std::vector<Block>& blocks, int64_t expert, int64_t start, int64
 // False for -1 and `experts`, which mean no expert. Throws for any other id out of range.
 bool is_expert(int64_t id, int64_t experts);
 
+struct Place {
+  int64_t expert, panel;
+};
+
 class Projection {
  public:
   Projection(const Format& format, const char* weights, const float* row_scale, const char* bias,
-             DType bias_dtype, DType activations)
+             DType bias_dtype, DType activations, Role role = Role::DENSE)
       : format(format),
-        inputs(format, activations),
+        inputs(format, activations, role),
         weights_(weights),
         row_scale_(row_scale),
         bias_(bias),
         bias_dtype_(bias_dtype) {}
 
-  // out[m * stride + n] = factors[m] * (rows[m] . weight[32 * panel + n]) + bias[32 * panel + n], for n < 32
-  // and m < count <= kMaxTokens. Without `factors` they are 1.
-  void multiply(int64_t expert, int64_t panel, const char* const* rows, int count, const float* factors,
-                float* out, int64_t stride) const;
-
-  // Starts to load a panel that does not follow the last one in memory.
-  void prefetch(int64_t expert, int64_t panel) const;
+  // Calls `use(m, n, v)` for each m < count <= kMaxTokens and each vector of the panel's rows, where lane i
+  // of v is
+  //
+  //     factors[m] * (rows[m] . weight[32 * panel + n + i]) + bias[32 * panel + n + i]
+  //
+  // Without `factors` they are 1. `next` is the panel to start loading meanwhile.
+  template <class Use>
+  QMOE_INLINE void multiply(Place place, Place next, const char* const* rows, int count, const float* factors,
+                            Use&& use) const {
+    alignas(64) PanelRow sums[2 * kMaxTokens], scales, biases;
+    sum(place, next, rows, count, sums);
+    load_terms(place, scales, biases);
+    for (int m = 0; m < count; ++m) {
+      const float factor = factors ? factors[m] : 1;
+      QMOE_UNROLL (v, kPanel / kLanes) {
+        const int n = v * kLanes;
+        use(m, n, fma(load(sums[m] + n), load(scales + n) * factor, load(biases + n)));
+      }
+    }
+  }
 
   const Format& format;
   const InputLayout inputs;
 
  private:
+  void sum(Place place, Place next, const char* const* rows, int count, PanelRow* out) const;
+  void load_terms(Place place, float* scales, float* biases) const;
+
   const char* weights_;
   const float* row_scale_;
   const char* bias_;
@@ -49,8 +69,5 @@ class Projection {
 };
 
 constexpr int64_t float_bytes(DType dtype) { return dtype == DType::F32 ? 4 : 2; }
-
-// Writes `count` floats as `dtype`, from element `index` of `out` onward.
-void store_as(DType dtype, void* out, int64_t index, const float* values, int64_t count);
 
 }  // namespace qmoe

@@ -183,6 +183,14 @@ QMOE_INLINE void store(T* to, f32v v, int64_t count) {
   for (int64_t i = 0; i < count; ++i) to[i] = padded[i];
 }
 
+// Writes `count` floats as `dtype`, from element `index` of `out` onward.
+inline void store_as(DType dtype, void* out, int64_t index, const float* values, int64_t count) {
+  with_float_type(dtype, [&]<class T>(T) {
+    for (int64_t i = 0; i < count; i += kLanes)
+      store(static_cast<T*>(out) + index + i, load(values + i, count - i), count - i);
+  });
+}
+
 template <class T>
 QMOE_INLINE float to_float(T value) {
   const T padded[kLanes] = {value};
