@@ -1,5 +1,5 @@
 # vllm serve MODEL --config configs/serve/weight-only.yaml
-# Activations stay in float, even where the checkpoint declares FP8 or FP4 and the GPU has them.
+# No FP8 or FP4 activations on a GPU, whatever the checkpoint declares, and no int8 ones on a CPU.
 quantization: qmoe
 additional-config:
   qmoe:

@@ -162,8 +162,9 @@ def pack(
 ) -> PackedWeight:
     """Lay a weight out for the kernels of its device, or for the named back end.
 
-    By default activations are quantized as the weight declares, where the device does that natively.
-    `quantize_activations=False` never quantizes them; `True` also does where a back end only emulates it.
+    By default activations are quantized as the weight declares, where the device does that natively, and
+    the CPU's MoE kernel may round them to int8. `quantize_activations=False` forbids both. `True` follows the
+    declaration also where a back end only emulates it.
     """
     if isinstance(weight, Tensor):
         weight = QuantizedTensor.from_float(weight)

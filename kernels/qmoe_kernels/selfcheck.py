@@ -39,7 +39,8 @@ def random_values(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devi
 
 def _stand_in(weight: PackedWeight, shape: tuple[int, ...]) -> PackedWeight:
     values = random_values(shape, torch.bfloat16, weight.device) / shape[-1] ** 0.5
-    return pack(quantize(values, weight.spec.scheme), weight.spec.backend)
+    spec = weight.spec
+    return pack(quantize(values, spec.scheme), spec.backend, False if spec.weight_only else None)
 
 
 def _as_reference(weight: PackedWeight, experts: list[int] | None = None) -> PackedWeight:

@@ -84,14 +84,16 @@ def _groups(checkpoint: Checkpoint, device: torch.device) -> Iterator[Group]:
             activations=inputs and inputs.name,
             bits_per_weight=_bits(nbytes, len(members) * math.prod(shape)),
             bytes=nbytes,
-            kernel="torch" if scheme.is_float and not is_routed else _kernel(scheme, inputs, device),
+            kernel=_kernel(scheme, inputs, is_routed, device),
         )
 
 
 @functools.cache
-def _kernel(scheme: Scheme, inputs: Scheme | None, device: torch.device) -> str:
+def _kernel(scheme: Scheme, inputs: Scheme | None, is_routed: bool, device: torch.device) -> str:
     """What the back end chooses for a small weight of these schemes."""
-    sample = quantize(torch.zeros(128, 256, dtype=torch.bfloat16), scheme)
+    if scheme.is_float and not is_routed:
+        return "torch"
+    sample = quantize(torch.zeros((1, 128, 256) if is_routed else (128, 256), dtype=torch.bfloat16), scheme)
     return pack(replace(sample, input_scheme=inputs).to(device)).kernel
 
 

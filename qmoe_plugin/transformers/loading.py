@@ -33,8 +33,8 @@ def from_pretrained(
         recipe: a scheme or a recipe file with which to quantize a float checkpoint, one matrix at a time.
         dtype: of the activations and of whatever stays in float. By default, the checkpoint's.
         device: by default, torch's.
-        quantize_activations: False keeps activations in `dtype` even where the checkpoint declares
-            FP8 or FP4 and the device has it.
+        quantize_activations: False forbids the FP8 or FP4 activations that a checkpoint may declare,
+            and the int8 ones of the CPU's MoE layers.
     """
     chosen = None if recipe is None else load_recipe(recipe)
     dtype, device = _as_dtype(dtype), torch.empty(0, device=device).device

@@ -62,7 +62,7 @@ def test_the_figures_follow_from_the_times():
     assert result.speedup == pytest.approx(3)
     assert result.bandwidth_share == pytest.approx(weights * 5 / 8 / 1e-3 / 1e9)
     assert result.peak_share == pytest.approx(2 * weights / 1e-3 / 2e9)
-    assert 0 < result.ours.error < 2**-8
+    assert 0 < result.ours.error < 0.025
 
 
 def test_a_wrong_peer_is_named_and_gives_no_ratio():

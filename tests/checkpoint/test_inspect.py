@@ -33,7 +33,7 @@ def test_json_describes_each_group_without_reading_a_tensor(monkeypatch):
         "activations": None,
         "bits_per_weight": 4.25,
         "bytes": 16 * 192 * (64 + 4),
-        "kernel": pack(quantize(torch.ones(192, 128), "mxfp4").to(report["device"])).kernel,
+        "kernel": pack(quantize(torch.ones(4, 192, 128), "mxfp4").to(report["device"])).kernel,
     }
     assert groups["model.layers.*.block_sparse_moe.router.layer"]["scheme"] == "int8-g64"
 

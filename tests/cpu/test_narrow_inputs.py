@@ -173,4 +173,6 @@ def test_a_whole_layer_with_two_formats(index):
         x = torch.randn(tokens, hidden).bfloat16()
         routing = torch.randint(-1, 4, (tokens, 4)), torch.rand(tokens, 4).bfloat16()
         expected = oracle.moe(x, gate_up, down, *routing, **options)
-        oracle.assert_near(fused_moe(x, gate_up, down, *routing, **options), expected)
+        oracle.assert_near(fused_moe(x, gate_up, down, *routing, **options), expected, oracle.INT8_TOLERANCE)
+        weight_only = (pack(weight, quantize_activations=False) for weight in (gate_up, down))
+        assert_rounded(fused_moe(x, *weight_only, *routing, **options), expected, noise=4e-3)

@@ -7,12 +7,15 @@ from qmoe_kernels import QuantizedTensor
 
 # The largest error of any element, as a share of its row's largest value.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1.2e-2, torch.bfloat16: 2e-2}
+# Rounding normal values to int8 in groups of 64 moves them by 0.6% of their spread. Over gate, up and the
+# longer tails of their product that comes to 1.4%, and the worst element is near 2% of the row's largest.
+INT8_TOLERANCE = 3.5e-2
 
 
-def assert_near(found, expected):
+def assert_near(found, expected, tolerance=None):
     assert found.shape == expected.shape
     expected = expected.detach().double().cpu()
-    bound = TOLERANCE[found.dtype] * expected.abs().amax(-1, keepdim=True)
+    bound = (tolerance or TOLERANCE[found.dtype]) * expected.abs().amax(-1, keepdim=True)
     error = (found.detach().double().cpu() - expected).abs()
     assert (error <= bound).all(), f"the error is {(error / bound).nan_to_num(0).max():.3g} times the bound"
 

@@ -16,8 +16,10 @@ constexpr int kBandVectors = kBand / kLanes;
 constexpr uint16_t kE4M3InF16 = 0xbf80;
 
 // A decoded weight w and scale s stand for (w - constant_zero) * s * constant_factor, plus any offset.
-inline int constant_zero(const Format& format) {
+// Int8 sums centre every code so as not to overflow. Elsewhere a code of 0 with no offset gives exactly 0.
+inline int constant_zero(const Format& format, Product product) {
   if (format.element == Element::E2M1) return kE2M1Zero;
+  if (format.has_offsets() && product != Product::INT8) return 0;
   return format.element == Element::UINT ? 1 << (format.bits - 1) : 0;
 }
 

@@ -25,7 +25,7 @@ void dequantize_span(const Format& format, const char* header, int row, int coun
   decode_scales(format.scale, header, 0, scales);
   if (format.shift == Shift::OFFSET) decode_scales(format.scale, shifts, 0, offsets);
   const float offset = format.shift == Shift::OFFSET ? offsets[row / kLanes][row % kLanes] : -0.f;
-  float zero = format.has_offsets() ? 0 : constant_zero(format);
+  float zero = constant_zero(format, Product::FLOAT32);
   if (format.shift == Shift::ZERO_POINT) zero = uint8_t(shifts[row]);
   for (int k = 0; k < count; k += kLanes)
     store(out + k,

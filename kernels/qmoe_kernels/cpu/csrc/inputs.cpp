@@ -22,7 +22,7 @@ Product choose_product(const Format& format, [[maybe_unused]] DType activations,
 int longest_group([[maybe_unused]] const Format& format, [[maybe_unused]] Product product) {
 #if defined(QMOE_INT8)
   if (product == Product::INT8)
-    return std::min<int>(kMaxInt8Group, Int8Sums::longest_group(constant_zero(format)));
+    return std::min<int>(kMaxInt8Group, Int8Sums::longest_group(constant_zero(format, product)));
 #endif
   // A float sum cannot be split, but those of successive groups overlap if they are short.
   return product == Product::BFLOAT16 ? kMaxSpan / 2 : kMaxSpan;
@@ -41,7 +41,7 @@ void round_to_int16(const Format& format, float* values, int count, float factor
     sums += level;
   }
   const int32_t sum = reduce_sum(sums);
-  write(out, GroupHeader{scale, -constant_zero(format) * sum, float(sum) * scale});
+  write(out, GroupHeader{scale, -constant_zero(format, Product::INT16) * sum, float(sum) * scale});
   using Half = Vector<uint32_t, kUnit / 2>;
   for (int k = 0; k < count; k += kUnit) {
     const Half pairs = (read<Half>(levels + k) & 0xffff) | read<Half>(levels + k + kUnit / 2) << 16;

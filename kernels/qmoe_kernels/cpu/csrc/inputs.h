@@ -1,9 +1,8 @@
 // Rows of activations, prepared for one weight's kernel. A row is a run of groups, each inside one span.
 //
 //   INT16     A group has a power-of-two scale. A bfloat16 value within a factor of 128 of the group's
-//   largest is
-//             exact, and any other is off by at most 2^-15 of that largest. Float32 activations add a second
-//             plane for the remainder, which is multiplied as if it were one more token.
+//             largest is exact, and any other is off by at most 2^-15 of that largest. Float32 activations
+//             add a second plane for the remainder, which is multiplied as if it were one more token.
 //   INT8      A group's largest value becomes 127. Where that would blur most of the others, the group is
 //             marked as refined, and a second plane holds its remainder. That plane is otherwise left
 //             unwritten.

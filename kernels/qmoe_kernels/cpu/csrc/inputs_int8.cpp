@@ -18,7 +18,7 @@ struct Rounding {
   float factor, spread;
 
   Rounding(const Format& format, float spread)
-      : zero(constant_zero(format)), factor(constant_factor(format)), spread(spread) {
+      : zero(constant_zero(format, Product::INT8)), factor(constant_factor(format)), spread(spread) {
     int8_t columns[kUnit];
     QMOE_UNROLL (at, kUnit)
       columns[at] = format.bits == 4 ? int8_column(4, at / 4, at % 4) : int8_column(2, at / 4, at % 4);

@@ -62,7 +62,7 @@ struct Chunk {
         stream_bytes(format.stream_bytes()),
         span_units(format.span / kUnit),
         group_units(layout.group / kUnit),
-        middle(constant_zero(format)),
+        middle(constant_zero(format, layout.product)),
         lead(std::min<int64_t>(kPrefetchBytes, format.band_bytes)),
         leap(panel.next - panel.bands - format.band_bytes),
         turn(panel.bands + format.band_bytes - lead),
