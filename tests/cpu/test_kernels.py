@@ -96,8 +96,9 @@ def test_a_moe_token_has_the_same_bits_in_any_batch_and_on_any_threads(set_threa
     )
     x, (index, shares) = torch.randn(250, 96).bfloat16(), oracle.routing(250, 4, 3)
     whole = fused_moe(x, gate_up, down, index, shares)
-    for threads, rows in [(1, slice(250)), (3, slice(250)), (5, slice(7, 8)), (2, slice(240, 250))]:
+    for threads, count in [(1, 250), (3, 250), (2, 10), (5, 1), (3, 4), (40, 2)]:
         set_threads(threads)
+        rows = slice(-count, None)
         assert torch.equal(fused_moe(x[rows], gate_up, down, index[rows], shares[rows]), whole[rows])
 
 

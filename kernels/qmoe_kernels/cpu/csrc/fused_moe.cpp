@@ -5,8 +5,9 @@
 //      and the prepared input of the down projection.
 //   3. For a strip of the output's columns: every expert in turn, summed in float32.
 //
-// Jobs are handed out on demand, so skewed routing leaves no thread idle. No two write the same
-// memory, and a token's experts are summed in order of their ids, so results do not depend on the threads.
+// Beyond a few tokens, jobs are handed out on demand, so skewed routing leaves no thread idle. No two write
+// the same memory, and a token's experts are summed in order of their ids, so results do not depend on the
+// threads.
 #include <omp.h>
 
 #include <numeric>
@@ -75,13 +76,16 @@ class Layer {
     const int64_t step = std::lcm(down_.format.span, kPanel), steps = ceil_div(intermediate, step);
     const int64_t panels = down_.format.panels();
     const int64_t strip = std::min(std::max<int64_t>(kStripFloats / kPanel / tokens_, 2), panels) * kPanel;
-    Jobs slices(blocks * steps, steps, kMaxSlice / step), strips(panels, panels, strip / kPanel);
+    Jobs all_slices(blocks * steps, steps, kMaxSlice / step), all_strips(panels, panels, strip / kPanel);
     const int64_t scratch_size = std::max(2 * kMaxTokens * kSliceStride, tokens_ * strip);
     const Buffer<float> scratches(threads * scratch_size);
 
 #pragma omp parallel
     {
       float* scratch = scratches.get() + omp_get_thread_num() * scratch_size;
+      Jobs own_slices = all_slices.own_part(), own_strips = all_strips.own_part();
+      Jobs& slices = tokens_ > kFewTokens ? all_slices : own_slices;
+      Jobs& strips = tokens_ > kFewTokens ? all_strips : own_strips;
 #pragma omp for
       for (int64_t token = 0; token < tokens_; ++token)
         gate_up_.inputs.prepare(x + token * hidden * float_bytes(dtype), dtype, 0, hidden, input_row(token));

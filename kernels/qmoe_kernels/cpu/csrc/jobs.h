@@ -10,6 +10,9 @@
 
 namespace qmoe {
 
+// With no more tokens than this, every item takes about as long as reading its weights.
+constexpr int kFewTokens = 4;
+
 class Jobs {
  public:
   struct Job {
@@ -18,21 +21,32 @@ class Jobs {
   };
 
   // A job has at most `most` items, and crosses no multiple of `period`.
-  Jobs(int64_t items, int64_t period, int64_t most) : items_(items), period_(period), most_(most) {}
+  Jobs(int64_t items, int64_t period, int64_t most) : Jobs(0, items, period, most, true) {}
+
+  // The calling thread's equal part of the items, for itself alone. It suits few tokens, since the breaks
+  // between short jobs then cost more than their balance gains.
+  Jobs own_part() const {
+    const int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    return {stop_ * thread / threads, stop_ * (thread + 1) / threads, period_, most_, false};
+  }
 
   Job take() {
     int64_t first = next_.load(std::memory_order_relaxed), count;
     do {
-      const int64_t left = items_ - first,
-                    share = std::max<int64_t>(left * 4 / (5 * omp_get_num_threads()), 1);
+      const int64_t left = stop_ - first,
+                    share = shared_ ? std::max<int64_t>(left * 4 / (5 * omp_get_num_threads()), 1) : left;
       count = std::min({left, share, most_, period_ - first % period_});
     } while (count && !next_.compare_exchange_weak(first, first + count, std::memory_order_relaxed));
     return {first, count};
   }
 
  private:
-  const int64_t items_, period_, most_;
-  alignas(64) std::atomic<int64_t> next_{0};
+  Jobs(int64_t start, int64_t stop, int64_t period, int64_t most, bool shared)
+      : stop_(stop), period_(period), most_(most), shared_(shared), next_(start) {}
+
+  const int64_t stop_, period_, most_;
+  const bool shared_;
+  alignas(64) std::atomic<int64_t> next_;
 };
 
 }  // namespace qmoe

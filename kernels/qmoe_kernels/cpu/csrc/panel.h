@@ -9,8 +9,8 @@
 namespace qmoe {
 
 constexpr int kMaxTokens = 160;
-// How far ahead of itself a kernel asks for weights. A quarter of this costs Zen 5 a fifth of its bandwidth.
-constexpr int kPrefetchBytes = 4096;
+// How far ahead of itself a kernel asks for weights. Zen 5 wants the longer lead, and Zen 3 the shorter.
+constexpr int kPrefetchBytes = kLanes == 16 ? 4096 : 1280;
 using PanelRow = float[kPanel];
 
 // Where a quantized panel's first band is, and that of the panel which will be multiplied next.

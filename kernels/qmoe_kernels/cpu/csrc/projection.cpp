@@ -46,11 +46,10 @@ void Projection::sum(Place place, Place next, const char* const* rows, int count
 void Projection::load_terms(Place place, float* scales, float* biases) const {
   const int64_t first = place.expert * format.rows + place.panel * kPanel,
                 height = format.rows - place.panel * kPanel;
-  for (int n = 0; n < kPanel; n += kLanes) {
-    store(scales + n, row_scale_ && n < height ? load(row_scale_ + first + n, height - n) : splat(1));
+  for (int n = 0; n < kPanel && n < height; n += kLanes) {
+    if (row_scale_) store(scales + n, load(row_scale_ + first + n, height - n));
     with_float_type(bias_dtype_, [&]<class T>(T) {
-      store(biases + n,
-            bias_ && n < height ? load(reinterpret_cast<const T*>(bias_) + first + n, height - n) : f32v{});
+      if (bias_) store(biases + n, load(reinterpret_cast<const T*>(bias_) + first + n, height - n));
     });
   }
 }

@@ -45,7 +45,8 @@ class Projection {
                             Use&& use) const {
     alignas(64) PanelRow sums[2 * kMaxTokens], scales, biases;
     sum(place, next, rows, count, sums);
-    load_terms(place, scales, biases);
+    QMOE_UNROLL (v, kPanel / kLanes) store(scales + v * kLanes, splat(1)), store(biases + v * kLanes, f32v{});
+    if (row_scale_ || bias_) load_terms(place, scales, biases);
     for (int m = 0; m < count; ++m) {
       const float factor = factors ? factors[m] : 1;
       QMOE_UNROLL (v, kPanel / kLanes) {

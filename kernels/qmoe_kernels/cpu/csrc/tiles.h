@@ -43,7 +43,7 @@ constexpr int kSavedTerms = 2 * kPanel;
 
 // A run of whole spans of one panel, or a group of one span.
 struct Chunk {
-  const Format format;
+  const Format& format;
   const int64_t stream_bytes, span_units, group_units;
   const float middle;
   // Weights are asked for `lead` bytes ahead. From `turn` in the first band on, that is `leap` further.
