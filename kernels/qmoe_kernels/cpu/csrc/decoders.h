@@ -88,7 +88,7 @@ struct Decoder<Int16Sums, Element::E2M1, 4> : Decoding<Int16Sums, Element::E2M1,
 // The column of a unit that is byte `byte` of step `step`. Codes that lie a byte apart share a step.
 constexpr int int8_column(int bits, int step, int byte) {
   const int half = byte / 2 * kUnit / 2;
-  return half + (bits == 4 ? step / 2 * 4 + step % 2 + byte % 2 * 2 : step + byte % 2 * 4);
+  return half + (bits == 3 || bits == 4 ? step / 2 * 4 + step % 2 + byte % 2 * 2 : step + byte % 2 * 4);
 }
 
 template <Element E, int Bits>
@@ -100,6 +100,17 @@ struct Decoder<Int8Sums, E, Bits> : Decoding<Int8Sums, E, Bits> {
     const u16v high = Pairs::unmasked(unit, int8_column(Bits, step, 1), vector, 8);
     const u16v codes = 8 % Bits ? (low & kLow) | (high & kHigh) : low & uint16_t(kLow | kHigh);
     return E == Element::E2M1 ? i32v(e2m1_levels(low)) : i32v(codes);
+  }
+};
+
+// Four codes at a time are first parted into two bytes of two.
+template <>
+struct Decoder<Int8Sums, Element::UINT, 3> : Decoding<Int8Sums, Element::UINT, 3> {
+  static QMOE_INLINE i32v decode(const char* unit, int step, int vector) {
+    using Pairs = Decoder<Int16Sums, Element::UINT, 3>;
+    const u16v first = Pairs::line(unit, 0, vector);
+    const u16v four = step < 2 ? first : first >> 12 | Pairs::line(unit, 1, vector) << 4;
+    return i32v(join_bytes(four, four << 2) >> 3 * (step % 2) & 0x0707);
   }
 };
 #endif

@@ -13,7 +13,8 @@ Product choose_product(const Format& format, [[maybe_unused]] DType activations,
   if (format.element == Element::E4M3) return Product::FLOAT32;
 #if defined(QMOE_INT8)
   // Elsewhere the error of int8 would show beside the weights' own, or beside the activations' rounding.
-  if (role != Role::DENSE && activations == DType::BF16 && format.bits < 8 && !format.weight_only)
+  if (role != Role::DENSE && activations == DType::BF16 && format.bits <= Int8Sums::kMostBits &&
+      !format.weight_only)
     return Product::INT8;
 #endif
   return Product::INT16;

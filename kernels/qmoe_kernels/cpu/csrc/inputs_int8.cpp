@@ -20,8 +20,7 @@ struct Rounding {
   Rounding(const Format& format, float spread)
       : zero(constant_zero(format, Product::INT8)), factor(constant_factor(format)), spread(spread) {
     int8_t columns[kUnit];
-    QMOE_UNROLL (at, kUnit)
-      columns[at] = format.bits == 4 ? int8_column(4, at / 4, at % 4) : int8_column(2, at / 4, at % 4);
+    QMOE_UNROLL (at, kUnit) columns[at] = int8_column(format.bits, at / 4, at % 4);
     order = read<__m128i>(columns);
   }
 

@@ -61,6 +61,15 @@ QMOE_INLINE int count_above(f32v v, float limit) {
 }
 #endif
 
+// The low byte of each int16 of `low`, under the high byte of that of `high`.
+QMOE_INLINE u16v join_bytes(u16v low, u16v high) {
+#if defined(QMOE_AVX2)
+  return u16v(_mm256_blendv_epi8(__m256i(high), __m256i(low), _mm256_set1_epi16(0xff)));
+#else
+  return (low & 0xff) | (high & 0xff00);
+#endif
+}
+
 constexpr int kE2M1Zero = 12;
 
 // kE2M1Zero plus twice the value of the E2M1 code in the low half of each byte: a whole number from 0 to 24.

@@ -28,7 +28,7 @@ void refine(const Panel& panel, const InputLayout& layout, const char* const* ro
 void multiply_int8(const Panel& panel, const InputLayout& layout, const char* const* rows, int count,
                    PanelRow* out) {
   with_code(panel.format, [&](auto element, auto bits) {
-    if constexpr (bits < 8) {
+    if constexpr (bits <= Int8Sums::kMostBits) {
       with_decoder<Int8Sums, element, bits>(panel.format, [&]<class Code>(std::type_identity<Code>) {
         multiply<Code>(panel, layout, rows, count, out);
         refine<Code>(panel, layout, rows, count, out);

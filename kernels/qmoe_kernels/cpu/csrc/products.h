@@ -68,6 +68,7 @@ class Int8Sums {
   static constexpr bool kSplits = kHasVnni;
 
 #if defined(QMOE_AVX512)
+  static constexpr int kMostBits = 6;
   static constexpr int longest_group(int) { return kMaxSpan; }
   static constexpr int32_t starting_at(int32_t first, int32_t second) { return first + second; }
   QMOE_INLINE void add(i32v a, i32v b) {
@@ -76,6 +77,7 @@ class Int8Sums {
   QMOE_INLINE void merge(Int8Sums other) { sums_ += other.sums_; }
   QMOE_INLINE f32v total() const { return to_floats(sums_); }
 #else
+  static constexpr int kMostBits = 5;  // Wider weights need such short groups that int16 is as fast.
   // For weights no further than `zero` from their zero.
   static constexpr int longest_group(int zero) { return 2 * (32767 / (127 * zero)); }
   static constexpr int32_t starting_at(int32_t first, int32_t second) {
