@@ -1,4 +1,4 @@
-"""What the CPU kernels' int16 activations cost, beside what bfloat16 costs anyway.
+"""What the CPU kernels' integer activations cost, beside what bfloat16 costs anyway.
 
 qmoe convert ibm-granite/granite-3.1-1b-a400m-instruct granite-int4 --recipe int4-g64
 python benchmarks/cpu_accuracy.py granite-int4
@@ -13,43 +13,67 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 import qmoe_plugin as qmoe
-from qmoe_kernels import matmul
+from qmoe_kernels import SWIGLU, fused_moe, pack
 
-TOKENS = 1024
+TOKENS = 4096
+HIDDEN, INTERMEDIATE = 2048, 768
 
 
-@torch.no_grad()
-def log_probabilities(checkpoint: str, ids: Tensor, backend: str, dtype: torch.dtype) -> Tensor:
-    os.environ["QMOE_BACKEND"] = backend
-    return qmoe.from_pretrained(checkpoint, dtype=dtype, device="cpu")(ids).logits.float().log_softmax(-1)
+def expert_errors(x: Tensor, gate_up: Tensor, down: Tensor, scheme: str) -> str:
+    """The relative error of one expert's output, against float64 on the same quantized weights."""
+    weights = [qmoe.quantize(weight[None], scheme) for weight in (gate_up, down)]
+    index = torch.zeros(len(x), 1, dtype=torch.int32)
+
+    def in_torch(dtype: torch.dtype) -> Tensor:
+        first, second = (weight.dequantize(dtype)[0] for weight in weights)
+        return SWIGLU(x.to(dtype) @ first.T) @ second.T
+
+    def ours(allowed: bool | None) -> Tensor:
+        return fused_moe(x, *(pack(weight, "cpu", allowed) for weight in weights), index, index + 1.0)
+
+    exact = in_torch(torch.float64)
+    outputs = {"default": ours(None), "weight-only": ours(False), "torch bfloat16": in_torch(torch.bfloat16)}
+    return ", ".join(f"{name} {(y - exact).norm() / exact.norm():.2%}" for name, y in outputs.items())
 
 
 def outliers() -> None:
     """Three inputs in 2048 are 1000 times the median. With zero weights they only coarsen the others."""
     torch.manual_seed(0)
-    x, weight = torch.randn(64, 2048), torch.randn(256, 2048)
-    x[:, 5::700] = 1000 * x.abs().median()
-    x = x.bfloat16()
-    for case, factor in [("weighted", 1), ("with zero weights", 0)]:
-        weight[:, 5::700] *= factor
-        for scheme in ("int4-g64", "int8-g128-sym", "nvfp4"):
-            quantized = qmoe.quantize(weight, scheme)
-            exact = x.double() @ quantized.dequantize(torch.float64).T
-            ours, least = (
-                (y - exact).norm() / exact.norm() for y in (matmul(x, quantized), exact.bfloat16())
-            )
-            print(f"outliers {case}, {scheme}: error {ours:.2%}; rounding the exact result {least:.2%}")
+    plain = torch.randn(64, HIDDEN).bfloat16()
+    gate_up, down = torch.randn(2 * INTERMEDIATE, HIDDEN) / HIDDEN**0.5, torch.randn(HIDDEN, INTERMEDIATE)
+    spiked, blind = plain.clone(), gate_up.clone()
+    spiked[:, 5::700], blind[:, 5::700] = 1000 * plain.abs().median(), 0
+    for case, x, first in [
+        ("no outliers", plain, gate_up),
+        ("outliers", spiked, gate_up),
+        ("outliers with zero weights", spiked, blind),
+    ]:
+        for scheme in ("int4-g64", "int4-g128-sym", "mxfp4", "nvfp4"):
+            print(f"{case}, {scheme}: {expert_errors(x, first, down, scheme)}")
+
+
+@torch.no_grad()
+def log_probabilities(
+    checkpoint: str, ids: Tensor, backend: str, dtype: torch.dtype, allowed: bool | None = None
+) -> Tensor:
+    os.environ["QMOE_BACKEND"] = backend
+    model = qmoe.from_pretrained(checkpoint, dtype=dtype, device="cpu", quantize_activations=allowed)
+    return model(ids).logits.float().log_softmax(-1)
 
 
 def main(checkpoint: str) -> None:
     outliers()
-    text = topics["objects"] + topics["execmodel"]  # prose from Python's own manual
-    ids = torch.tensor(AutoTokenizer.from_pretrained(checkpoint).encode(text)[:TOKENS]).view(4, -1)
+    text = topics["objects"] + topics["execmodel"] + topics["types"]  # prose from Python's own manual
+    ids = torch.tensor(AutoTokenizer.from_pretrained(checkpoint).encode(text)[:TOKENS]).view(-1, 256)
     exact = log_probabilities(checkpoint, ids, "reference", torch.float32)
-    for backend, dtype in [("reference", torch.bfloat16), ("cpu", torch.bfloat16), ("cpu", torch.float32)]:
-        found = log_probabilities(checkpoint, ids, backend, dtype)
-        divergence = (exact.exp() * (exact - found)).sum(-1).mean()
-        print(f"{backend} back end in {dtype}: KL divergence from float32 {divergence:.2e}")
+    for name, settings in {
+        "exact products, bfloat16": ("reference", torch.bfloat16),
+        "default, bfloat16": ("cpu", torch.bfloat16),
+        "weight-only, bfloat16": ("cpu", torch.bfloat16, False),
+        "default, float32": ("cpu", torch.float32),
+    }.items():
+        divergence = (exact.exp() * (exact - log_probabilities(checkpoint, ids, *settings))).sum(-1).mean()
+        print(f"{name}: KL divergence from float32 {divergence:.2e}")
 
 
 if __name__ == "__main__":
