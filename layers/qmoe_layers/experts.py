@@ -77,6 +77,7 @@ class QuantExperts(nn.Module):
         down_bias: Tensor | None = None,
         activation: Activation = SWIGLU,
         weight_on_input: bool = False,
+        quantize_activations: bool | None = None,
     ) -> Self:
         """From `gate_up` [E, 2I, H], gate first ([E, I, H] if not gated), and `down` [E, H, I]."""
         return cls.from_quantized(
@@ -86,6 +87,7 @@ class QuantExperts(nn.Module):
             down_bias=down_bias,
             activation=activation,
             weight_on_input=weight_on_input,
+            quantize_activations=quantize_activations,
         )
 
     @classmethod

@@ -37,6 +37,12 @@ class WeightModule(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
         self._in_parameters = False
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 0.1.0 pickled a spec and a key without `weight_only`."""
+        super().__setstate__(state)
+        self.spec = replace(self.spec, weight_only=self.quantize_activations is False)
+        self.key = self.spec.encode()
+
     @property
     def packed(self) -> PackedWeight:
         held: dict[str, Any] = self._parameters if self._in_parameters else self._buffers

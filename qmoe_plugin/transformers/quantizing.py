@@ -21,11 +21,16 @@ from qmoe_plugin.transformers.saving import make_saveable
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def quantize_model(model: Model, recipe: Recipe | Scheme | str | os.PathLike[str]) -> Model:
+def quantize_model(
+    model: Model,
+    recipe: Recipe | Scheme | str | os.PathLike[str],
+    *,
+    quantize_activations: bool | None = None,
+) -> Model:
     """Swap a float model's linear layers, embeddings and experts for quantized ones, in place.
 
     The recipe's patterns match the names that the family has on disk, as they do everywhere else. After
-    an error the model is unchanged. Returns the model.
+    an error the model is unchanged. `quantize_activations` is as for `from_pretrained`. Returns the model.
     """
     chosen, names = load_recipe(recipe), Names(model)
     _check(model)
@@ -52,7 +57,8 @@ def quantize_model(model: Model, recipe: Recipe | Scheme | str | os.PathLike[str
                 raise QmoeError(f"{name}: the layout of {type(module).__name__} is not supported")
             placement.experts[name] = experts[stored_name]
             devices[experts[stored_name].name] = parameter.device
-    swap_layers(model, placement, QuantizedLayers(Builder(torch.device("cpu"), dtype, schemes), devices))
+    builder = Builder(torch.device("cpu"), dtype, schemes, quantize_activations)
+    swap_layers(model, placement, QuantizedLayers(builder, devices))
     return make_saveable(model) if isinstance(model, PreTrainedModel) else model
 
 

@@ -55,7 +55,7 @@ EMULATED = (
 )
 BUILDS = {
     "avx512-emulated": Build((*EMULATED, "-O1"), "avx2"),
-    "avx512-bf16-emulated": Build((*EMULATED, "-DQMOE_BF16", "-O1"), "avx2"),
+    "avx512-bf16-emulated-sanitized": Build((*EMULATED, "-DQMOE_BF16"), "avx2", sanitizers=SANITIZERS),
     "neon": Build(tuple(compiler.ISA_FLAGS["neon"]), **ARM),
     "arm-portable": Build((), **ARM),
     **{

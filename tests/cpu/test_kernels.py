@@ -20,7 +20,7 @@ from qmoe_kernels import (
     quantize,
 )
 from qmoe_kernels.schemes import FP8_CHANNEL, NVFP4, WHOLE, Shift, affine
-from tests.cpu.weights import BF16, F16, F32, FORMATS, NAMES, assert_rounded, random_weight
+from tests.cpu.weights import BF16, F16, F32, FORMATS, NAMES, assert_rounded, mixed_layer, random_weight
 from tests.kernels import oracle
 
 pytestmark = pytest.mark.usefixtures("isa")
@@ -75,13 +75,7 @@ def test_every_tile_gives_the_same_bits(form, dtype):
 def test_moe_with_two_formats(index):
     sizes = random.Random(index)
     hidden, intermediate = sizes.randint(20, 150), sizes.randint(20, 300)
-    gate_up = random_weight(*FORMATS[index], (3, 2 * intermediate, hidden))
-    down = random_weight(*FORMATS[index - 5], (3, hidden, intermediate))
-    options = {
-        "gate_up_bias": torch.randn(3, 2 * intermediate).bfloat16(),
-        "down_bias": torch.randn(3, hidden) / 8,
-        "weight_on_input": index % 2 == 0,
-    }
+    gate_up, down, options = mixed_layer(index, hidden, intermediate)
     for dtype, tokens in [(F32, 5), (F16, 1), (F16, 40)]:
         x = torch.randn(tokens, hidden).to(dtype)
         routing = torch.randint(-1, 4, (tokens, 4)), torch.rand(tokens, 4).to(dtype)

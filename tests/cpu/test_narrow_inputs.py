@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from qmoe_kernels import Activation, Nonlinearity, QuantizedTensor, fused_moe, pack, quantize
 from qmoe_kernels.codes import pack_bits
 from qmoe_kernels.schemes import MXFP4, WHOLE, Shift, affine
-from tests.cpu.weights import BF16, F16, FORMATS, NAMES, assert_rounded, random_weight
+from tests.cpu.weights import BF16, F16, FORMATS, NAMES, assert_rounded, mixed_layer, random_weight
 from tests.kernels import oracle
 
 pytestmark = pytest.mark.usefixtures("isa")
@@ -162,13 +162,7 @@ def test_what_never_takes_int8(scheme, dtype, allowed, project):
 def test_a_whole_layer_with_two_formats(index):
     sizes = random.Random(index)
     hidden, intermediate = sizes.randint(100, 200), sizes.randint(100, 600)
-    gate_up = random_weight(*FORMATS[index], (3, 2 * intermediate, hidden))
-    down = random_weight(*FORMATS[index - 5], (3, hidden, intermediate))
-    options = {
-        "gate_up_bias": torch.randn(3, 2 * intermediate).bfloat16(),
-        "down_bias": torch.randn(3, hidden) / 8,
-        "weight_on_input": index % 2 == 0,
-    }
+    gate_up, down, options = mixed_layer(index, hidden, intermediate)
     for tokens in (1, 40):
         x = torch.randn(tokens, hidden).bfloat16()
         routing = torch.randint(-1, 4, (tokens, 4)), torch.rand(tokens, 4).bfloat16()

@@ -75,6 +75,18 @@ def random_weight(scheme, dtype, shape):
     return QuantizedTensor(scheme, shape, codes, row_scale=1 / (norms + 1), **fields)
 
 
+def mixed_layer(index, hidden, intermediate):
+    """Three experts with biases, whose projections have two of `FORMATS`: gate_up, down and options."""
+    gate_up = random_weight(*FORMATS[index], (3, 2 * intermediate, hidden))
+    down = random_weight(*FORMATS[index - 5], (3, hidden, intermediate))
+    options = {
+        "gate_up_bias": torch.randn(3, 2 * intermediate).bfloat16(),
+        "down_bias": torch.randn(3, hidden) / 8,
+        "weight_on_input": index % 2 == 0,
+    }
+    return gate_up, down, options
+
+
 def assert_rounded(found, expected, noise=None):
     """Within one rounding of each element, plus `noise` times the largest of its row."""
     noise = noise or (1e-5 if found.dtype == F32 else 3e-4)

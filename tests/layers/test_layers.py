@@ -2,6 +2,7 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 from qmoe_kernels import QmoeError, quantize
 from qmoe_layers import ExpertBank, QuantEmbedding, QuantExperts, QuantLinear
-from tests.kernels.oracle import assert_near, moe, routing
+from tests.kernels.oracle import INT8_TOLERANCE, assert_near, moe, routing
 
 SCHEMES = ["int4-g64", "int3-g32-zp", "nvfp4", "fp8-block"]
 
@@ -143,3 +144,23 @@ def test_gradients_reach_inputs_and_router_weights(weight_on_input, compiled):
 def test_misshapen_experts_are_named():
     with pytest.raises(QmoeError, match=r"needs gate_up of shape \[4, 80, 96\], found \[4, 96, 80\]"):
         QuantExperts.from_float(torch.randn(4, 96, 80), torch.randn(4, 96, 40), "mxfp4")
+
+
+ONE_ROUNDING = 2**-8 + 3e-4
+"""To bfloat16, after int16 products. Int8 activations are several times further off."""
+
+
+def test_experts_from_float_can_keep_their_activations():
+    gate_up, down = torch.randn(2, 128, 256) / 16, torch.randn(2, 256, 64)
+    layer = QuantExperts.from_float(gate_up, down, "int4-g64", quantize_activations=False)
+    x, routes = torch.randn(5, 256).bfloat16(), routing(5, 2, 2)
+    expected = moe(x, quantize(gate_up, "int4-g64"), quantize(down, "int4-g64"), *routes)
+    assert_near(copy.deepcopy(layer)(x, *routes), expected, ONE_ROUNDING)
+
+
+@pytest.mark.parametrize(("allowed", "tolerance"), [(None, INT8_TOLERANCE), (False, ONE_ROUNDING)])
+def test_a_pickle_of_the_first_release(allowed, tolerance):
+    """It holds a layer for each setting of `quantize_activations`, and their weights as floats."""
+    saved = torch.load(Path(__file__).parents[1] / "fixtures/pickles/experts-0.1.0.pt", weights_only=False)
+    x, routes = torch.randn(20, 64).bfloat16(), routing(20, 1, 1)
+    assert_near(saved["layers"][allowed](x, *routes), moe(x, *saved["weights"], *routes), tolerance)

@@ -23,8 +23,9 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def check_loads(folder, device):
+    allowed = None if device == "cpu" else False  # The expected logits are those of float activations.
     for dtype in (torch.float32, torch.bfloat16):
-        model = qmoe.from_pretrained(folder, dtype=dtype, device=device, quantize_activations=False)
+        model = qmoe.from_pretrained(folder, dtype=dtype, device=device, quantize_activations=allowed)
         assert (model.dtype, model.device.type, model.training) == (dtype, device, False)
         assert_matches(model, folder)
     checkpoint = open_checkpoint(folder)

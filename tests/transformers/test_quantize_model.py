@@ -7,7 +7,7 @@ from torch import nn
 
 import qmoe_plugin as qmoe
 from qmoe_kernels import QmoeError
-from qmoe_layers import QuantEmbedding, QuantExperts, QuantLinear
+from qmoe_layers import QuantEmbedding, QuantExperts, QuantLinear, WeightModule
 from tests.tiny import FAMILIES
 from tests.tiny.families import Family, as_matrices, float_model, is_router
 from tests.transformers.outputs import assert_close, logits_of
@@ -128,3 +128,10 @@ def test_any_torch_module():
 def test_models_that_cannot_be_quantized(make, cause):
     with pytest.raises(QmoeError, match=cause):
         qmoe.quantize_model(make(), "int4-g64")
+
+
+@pytest.mark.parametrize("allowed", [None, False])
+def test_the_choice_of_activations_reaches_the_experts(tiny, allowed):
+    model = qmoe.quantize_model(stock(tiny("mixtral")), "int4-g64", quantize_activations=allowed)
+    stacks = [m for m in model.modules() if isinstance(m, WeightModule) and len(m.shape) == 3]
+    assert {stack.spec.weight_only for stack in stacks} == {allowed is False}
