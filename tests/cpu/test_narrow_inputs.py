@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from qmoe_kernels import Activation, Nonlinearity, QuantizedTensor, fused_moe, pack, quantize
 from qmoe_kernels.codes import pack_bits
-from qmoe_kernels.schemes import MXFP4, WHOLE, Shift, affine
+from qmoe_kernels.schemes import MXFP4, WHOLE, Element, Shift, affine
 from tests.cpu.weights import BF16, F16, FORMATS, NAMES, assert_rounded, mixed_layer, random_weight
 from tests.kernels import oracle
 
@@ -163,10 +163,12 @@ def test_a_whole_layer_with_two_formats(index):
     sizes = random.Random(index)
     hidden, intermediate = sizes.randint(100, 200), sizes.randint(100, 600)
     gate_up, down, options = mixed_layer(index, hidden, intermediate)
+    # An FP8 down projection may take its inputs in bfloat16.
+    noise = 4e-3 if down.scheme.element is Element.E4M3 else None
     for tokens in (1, 40):
         x = torch.randn(tokens, hidden).bfloat16()
         routing = torch.randint(-1, 4, (tokens, 4)), torch.rand(tokens, 4).bfloat16()
         expected = oracle.moe(x, gate_up, down, *routing, **options)
         oracle.assert_near(fused_moe(x, gate_up, down, *routing, **options), expected, oracle.INT8_TOLERANCE)
         weight_only = (pack(weight, quantize_activations=False) for weight in (gate_up, down))
-        assert_rounded(fused_moe(x, *weight_only, *routing, **options), expected, noise=4e-3)
+        assert_rounded(fused_moe(x, *weight_only, *routing, **options), expected, noise)

@@ -192,11 +192,11 @@ QMOE_INLINE f32v load_scales(const char* header, int row) {
 }
 
 // The scales or offsets of V vectors of rows, whose bands are `stride` bytes apart.
-template <int V, ScaleType Type = ScaleType::BF16>
+template <int V, ScaleType Type = ScaleType::F32>
 QMOE_INLINE void decode_scales(ScaleType type, const char* header, int64_t stride, f32v (&out)[V]) {
-  if constexpr (Type != ScaleType::F32)
+  if constexpr (Type != ScaleType::NONE)
     if (type != Type)
-      return decode_scales<V, ScaleType{(static_cast<int64_t>(Type) + 1) % 6}>(type, header, stride, out);
+      return decode_scales<V, ScaleType{static_cast<int64_t>(Type) + 1}>(type, header, stride, out);
   QMOE_UNROLL (v, V)
     out[v] = load_scales<Type>(header + v / kBandVectors * stride, v % kBandVectors * kLanes);
 }

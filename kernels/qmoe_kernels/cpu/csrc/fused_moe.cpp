@@ -76,16 +76,15 @@ class Layer {
     const int64_t step = std::lcm(down_.format.span, kPanel), steps = ceil_div(intermediate, step);
     const int64_t panels = down_.format.panels();
     const int64_t strip = std::min(std::max<int64_t>(kStripFloats / kPanel / tokens_, 2), panels) * kPanel;
-    Jobs all_slices(blocks * steps, steps, kMaxSlice / step), all_strips(panels, panels, strip / kPanel);
+    Jobs all_slices(blocks * steps, steps, kMaxSlice / step, tokens_);
+    Jobs all_strips(panels, panels, strip / kPanel, tokens_);
     const int64_t scratch_size = std::max(2 * kMaxTokens * kSliceStride, tokens_ * strip);
     const Buffer<float> scratches(threads * scratch_size);
 
 #pragma omp parallel
     {
       float* scratch = scratches.get() + omp_get_thread_num() * scratch_size;
-      Jobs own_slices = all_slices.own_part(), own_strips = all_strips.own_part();
-      Jobs& slices = tokens_ > kFewTokens ? all_slices : own_slices;
-      Jobs& strips = tokens_ > kFewTokens ? all_strips : own_strips;
+      Jobs::Taker slices(all_slices), strips(all_strips);
 #pragma omp for
       for (int64_t token = 0; token < tokens_; ++token)
         gate_up_.inputs.prepare(x + token * hidden * float_bytes(dtype), dtype, 0, hidden, input_row(token));
@@ -149,7 +148,7 @@ class Layer {
   }
 
   // A strip of panels of every token's output, in rows of `stride`.
-  Jobs::Job combine(const Jobs::Job strip, Jobs& strips, int64_t stride, float* totals) const {
+  Jobs::Job combine(const Jobs::Job strip, Jobs::Taker& strips, int64_t stride, float* totals) const {
     for (int64_t token = 0; token < tokens_; ++token)
       std::fill_n(totals + token * stride, strip.count * kPanel, 0.f);
     if (routing_.blocks.empty()) return strips.take();

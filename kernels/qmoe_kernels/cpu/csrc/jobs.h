@@ -1,5 +1,6 @@
 // Hands out a range of items to threads. Early jobs are long, so that weights stream without a break, and
-// late ones short, so that the threads finish together.
+// late ones short, so that the threads finish together. With few tokens the breaks between short jobs cost
+// more than that balance gains, so each thread keeps to an equal part.
 #pragma once
 
 #include <omp.h>
@@ -10,9 +11,6 @@
 
 namespace qmoe {
 
-// With no more tokens than this, every item takes about as long as reading its weights.
-constexpr int kFewTokens = 4;
-
 class Jobs {
  public:
   struct Job {
@@ -21,32 +19,48 @@ class Jobs {
   };
 
   // A job has at most `most` items, and crosses no multiple of `period`.
-  Jobs(int64_t items, int64_t period, int64_t most) : Jobs(0, items, period, most, true) {}
+  Jobs(int64_t items, int64_t period, int64_t most, int64_t tokens)
+      : items_(items), period_(period), most_(most), on_demand_(tokens > kFewTokens) {}
 
-  // The calling thread's equal part of the items, for itself alone. It suits few tokens, since the breaks
-  // between short jobs then cost more than their balance gains.
-  Jobs own_part() const {
-    const int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    return {stop_ * thread / threads, stop_ * (thread + 1) / threads, period_, most_, false};
-  }
+  // Each thread of the parallel region makes one.
+  class Taker {
+   public:
+    explicit Taker(Jobs& jobs)
+        : jobs_(jobs),
+          threads_(omp_get_num_threads()),
+          own_(jobs.items_ * omp_get_thread_num() / threads_),
+          own_stop_(jobs.items_ * (omp_get_thread_num() + 1) / threads_) {}
 
-  Job take() {
-    int64_t first = next_.load(std::memory_order_relaxed), count;
-    do {
-      const int64_t left = stop_ - first,
-                    share = shared_ ? std::max<int64_t>(left * 4 / (5 * omp_get_num_threads()), 1) : left;
-      count = std::min({left, share, most_, period_ - first % period_});
-    } while (count && !next_.compare_exchange_weak(first, first + count, std::memory_order_relaxed));
-    return {first, count};
-  }
+    Job take() {
+      if (jobs_.on_demand_) return jobs_.take_shared(threads_);
+      const Job job = jobs_.cut(own_, own_stop_ - own_);
+      own_ += job.count;
+      return job;
+    }
+
+   private:
+    Jobs& jobs_;
+    int64_t threads_, own_, own_stop_;
+  };
 
  private:
-  Jobs(int64_t start, int64_t stop, int64_t period, int64_t most, bool shared)
-      : stop_(stop), period_(period), most_(most), shared_(shared), next_(start) {}
+  static constexpr int kFewTokens = 4;
 
-  const int64_t stop_, period_, most_;
-  const bool shared_;
-  alignas(64) std::atomic<int64_t> next_;
+  Job cut(int64_t first, int64_t wanted) const {
+    return {first, std::min({wanted, items_ - first, most_, period_ - first % period_})};
+  }
+
+  Job take_shared(int64_t threads) {
+    int64_t first = next_.load(std::memory_order_relaxed);
+    Job job;
+    do job = cut(first, std::max<int64_t>((items_ - first) * 4 / (5 * threads), 1));
+    while (job && !next_.compare_exchange_weak(first, first + job.count, std::memory_order_relaxed));
+    return job;
+  }
+
+  const int64_t items_, period_, most_;
+  const bool on_demand_;
+  alignas(64) std::atomic<int64_t> next_{0};
 };
 
 }  // namespace qmoe

@@ -16,7 +16,7 @@ void multiply_blocks(const Projection& weight, const std::vector<Block>& blocks,
   if (blocks.empty()) return;
   const Format& format = weight.format;
   const int64_t row_bytes = weight.inputs.row_bytes, panels = format.panels(), count = blocks.size();
-  Jobs all_jobs(count * panels, panels, panels);
+  Jobs all_jobs(count * panels, panels, panels, tokens);
   const Buffer<char> prepared(tokens * row_bytes);
 
 #pragma omp parallel if (tokens * format.rows * format.columns > kThreadedWork)
@@ -26,8 +26,7 @@ void multiply_blocks(const Projection& weight, const std::vector<Block>& blocks,
       weight.inputs.prepare(x + token * format.columns * float_bytes(dtype), dtype, 0, format.columns,
                             prepared.get() + token * row_bytes);
 
-    Jobs own_jobs = all_jobs.own_part();
-    Jobs& jobs = tokens > kFewTokens ? all_jobs : own_jobs;
+    Jobs::Taker jobs(all_jobs);
     while (const auto job = jobs.take()) {
       const Block& block = blocks[job.first / panels];
       const char* rows[kMaxTokens];
