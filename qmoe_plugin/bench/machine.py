@@ -75,11 +75,11 @@ class Cpu(Machine):
 
     def bandwidth(self) -> float:
         piece = next(self._pieces)
-        return piece.nbytes / self.time([lambda: limits.read(piece)])[0]
+        return piece.nbytes / self.time([limits.reader(piece)])[0]
 
     def peak(self, scheme: Scheme) -> float:
         products = torch.get_num_threads() << 27
-        return 2 * products / self.time([lambda: limits.multiply(scheme, products)])[0]
+        return 2 * products / self.time([limits.multiplier(scheme, products)])[0]
 
     def capture(self, call: Work) -> Work:
         kernels: list[Callable[[], None]] = []

@@ -100,7 +100,7 @@ def test_a_recorded_call_repeats_on_new_values(isa):
 
 def test_the_bandwidth_loop_reads_every_word(isa):
     words = torch.randint(2**31 - 1, (64 * 37,), dtype=torch.int32)
-    assert limits.read(words) == np.bitwise_xor.reduce(words.numpy())
+    assert limits.reader(words)() == np.bitwise_xor.reduce(words.numpy())
 
 
 def test_a_rebuild_follows_headers_and_spares_loaded_libraries(tmp_path):

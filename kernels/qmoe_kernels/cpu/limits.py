@@ -1,4 +1,7 @@
-"""Loops that run at the CPU's limits, for benchmarks to compare with."""
+"""Loops that run at the CPU's limits, for benchmarks to compare with. Each is readied before it is timed."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,14 +15,18 @@ _read = library.function("qmoe_read_memory", "pip")
 _multiply = library.function("qmoe_multiply_registers", "ii")
 
 
-def read(memory: Tensor) -> Tensor:
-    """Read a multiple of 256 bytes on every thread. The result is the exclusive or of its int32 words."""
+def reader(memory: Tensor) -> Callable[[], Tensor]:
+    """Reads a multiple of 256 bytes on every thread, once, and gives the exclusive or of its int32 words."""
     memory, checksum = memory.cpu().contiguous(), torch.zeros((), dtype=torch.int32, device="cpu")
-    _read(memory.data_ptr(), memory.nbytes, checksum.data_ptr())
-    return checksum
+
+    def read() -> Tensor:
+        _read(memory.data_ptr(), memory.nbytes, checksum.data_ptr())
+        return checksum
+
+    return read
 
 
-def multiply(scheme: Scheme, products: int) -> None:
-    """That many multiply-adds on registers, with the instructions of an MoE layer in that scheme."""
+def multiplier(scheme: Scheme, products: int) -> Callable[[], None]:
+    """Does that many multiply-adds on registers, with the instructions of an MoE layer in that scheme."""
     spec = WeightSpec("cpu", scheme, (1, 1, 1), torch.float32)
-    _multiply(PRODUCTS.index(product_of(spec, torch.bfloat16)), products)
+    return partial(_multiply, PRODUCTS.index(product_of(spec, torch.bfloat16)), products)
