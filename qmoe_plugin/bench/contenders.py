@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from qmoe_kernels import Scheme, fused_moe, pack, quantize
+from qmoe_kernels import QuantizedTensor, Scheme, quantize
 from qmoe_kernels.schemes import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, MXFP8, fp8_block
+from qmoe_layers import QuantExperts
 from qmoe_plugin.bench.layer import Batch, Call, Contender, Layer
 
 _INPUT_SCHEMES = {
@@ -17,22 +18,33 @@ _INPUT_SCHEMES = {
 """What FP8 checkpoints declare, and GPU peers use. A device without FP8 products ignores it."""
 
 
-def ours(layer: Layer, scheme: Scheme) -> Contender:
-    shape, inputs = layer.shape, _INPUT_SCHEMES.get(scheme)
+def _quantize(layer: Layer, scheme: Scheme) -> tuple[QuantizedTensor, QuantizedTensor]:
+    """The distinct experts: gate and up, then down."""
+    inputs = _INPUT_SCHEMES.get(scheme)
     gate_up, down = (replace(quantize(w, scheme), input_scheme=inputs) for w in (layer.gate_up, layer.down))
-    run = partial(
-        fused_moe,
+    return gate_up, down
+
+
+def quantized_experts(layer: Layer, scheme: Scheme) -> QuantExperts:
+    """The layer as qmoe runs it, in memory of its own."""
+    gate_up, down = _quantize(layer, scheme)
+    return QuantExperts.from_quantized(
+        gate_up[layer.source],
+        down[layer.source],
         gate_up_bias=layer.gate_up_bias,
         down_bias=layer.down_bias,
-        activation=shape.activation,
-        weight_on_input=shape.weight_on_input,
+        activation=layer.shape.activation,
+        weight_on_input=layer.shape.weight_on_input,
     )
 
-    def load() -> Callable[[Batch], Call]:
-        weights = pack(gate_up[layer.source]), pack(down[layer.source])
-        return lambda batch: partial(run, batch.x, *weights, batch.index, batch.weights)
 
-    nbytes = shape.experts * (gate_up[0].nbytes + down[0].nbytes)
+def ours(layer: Layer, scheme: Scheme) -> Contender:
+    def load() -> Callable[[Batch], Call]:
+        experts = quantized_experts(layer, scheme)
+        return lambda batch: partial(experts, batch.x, batch.index, batch.weights)
+
+    gate_up, down = _quantize(layer, scheme)
+    nbytes = layer.shape.experts * (gate_up[0].nbytes + down[0].nbytes)
     return Contender("qmoe", gate_up.dequantize(), down.dequantize(), load, nbytes)
 
 
