@@ -28,6 +28,32 @@ def read_index(folder: Path) -> dict[str, str]:
     return index
 
 
+def current_index(label: str, index: dict[str, str], files: Collection[str]) -> dict[str, str]:
+    """The index, or none if it outlived its shards: saving again in fewer files leaves it behind.
+
+    It also leaves the old shards behind at times. Then nothing says which weights are meant.
+    """
+    indexed, own = set(index.values()), [name for name in files if name.startswith("model")]
+    if SINGLE_FILE in files:
+        for shards in (indexed, *_numbered_sets(own)):
+            if shards and SINGLE_FILE not in shards and shards <= set(files):
+                raise QmoeError(
+                    f"{label} has two sets of weights, {SINGLE_FILE} and the shards from {min(shards)} on; "
+                    "remove the stale one"
+                )
+    replaced = indexed.isdisjoint(files) and any(name.endswith(".safetensors") for name in own)
+    return {} if replaced else index
+
+
+def _numbered_sets(files: Collection[str]) -> list[set[str]]:
+    """Every name of each numbered series that has a member among `files`."""
+    sets = []
+    for stem, count in {match.group(1, 3) for match in map(_NUMBERED.fullmatch, files) if match}:
+        first = 0 if f"{stem}-00000-of-{count}.safetensors" in files else 1
+        sets.append({f"{stem}-{first + number:05}-of-{count}.safetensors" for number in range(int(count))})
+    return sets
+
+
 def shard_names(label: str, index: dict[str, str], files: Collection[str]) -> list[str]:
     """The shards that the index names or, with no index, those among `files`."""
     if index:
@@ -37,16 +63,15 @@ def shard_names(label: str, index: dict[str, str], files: Collection[str]) -> li
     names = {
         name for name in files if name.endswith(".safetensors") and not name.startswith((".", "adapter"))
     }
+    # Mistral publishes the same weights a second time, under other names.
+    names = {name for name in names if not name.startswith("consolidated")} or names
     if not names:
         pickles = sorted(name for name in files if name.endswith(_PICKLES))
         hint = (
             f"; {pickles[0]} is a pickle, which qmoe never loads: save it as safetensors" if pickles else ""
         )
         raise QmoeError(f"{label} has no .safetensors file{hint}")
-    for stem, count in {match.group(1, 3) for match in map(_NUMBERED.fullmatch, names) if match}:
-        first = 0 if f"{stem}-00000-of-{count}.safetensors" in names else 1
-        names |= {f"{stem}-{first + number:05}-of-{count}.safetensors" for number in range(int(count))}
-    return sorted(names)
+    return sorted(names.union(*_numbered_sets(names)))
 
 
 def merge_headers(names: list[str], index: dict[str, str], header_of: Callable[[str], Header]) -> Header:
@@ -71,6 +96,9 @@ def merge_headers(names: list[str], index: dict[str, str], header_of: Callable[[
 def read_headers(folder: Path) -> Header:
     """The tensors of the checkpoint in a local folder."""
     index, roots = read_index(folder), allowed_roots(folder.resolve())
+    files = {path.name for path in folder.iterdir()}
+    files |= {name for name in set(index.values()) if (folder / name).exists()}
+    index = current_index(str(folder), index, files)
 
     def header_of(name: str) -> Header:
         path = folder / name
@@ -83,7 +111,6 @@ def read_headers(folder: Path) -> Header:
             )
         return read_header(path)
 
-    files = [path.name for path in folder.iterdir()]
     return merge_headers(shard_names(str(folder), index, files), index, header_of)
 
 

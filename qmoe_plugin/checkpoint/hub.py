@@ -10,7 +10,7 @@ import huggingface_hub
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from qmoe_kernels import QmoeError
-from qmoe_plugin.checkpoint.folder import SINGLE_FILE, merge_headers, read_index, shard_names
+from qmoe_plugin.checkpoint.folder import SINGLE_FILE, current_index, merge_headers, read_index, shard_names
 from qmoe_plugin.checkpoint.headers import Header, layout_of
 from qmoe_plugin.checkpoint.raw import RawTensor
 
@@ -26,12 +26,9 @@ class HubRepository:
         self.folder = self._download(revision, _SMALL_FILES, ["*/*"])
 
     def download_weights(self) -> None:
-        if index := read_index(self.folder):
-            names = shard_names(self._repo_id, index, ())
-            self._download(self.folder.name, [glob.escape(name) for name in names], [])
-            return
-        self._download(self.folder.name, [SINGLE_FILE], [])
-        if not (self.folder / SINGLE_FILE).exists():
+        names = {SINGLE_FILE, *read_index(self.folder).values()}
+        self._download(self.folder.name, [glob.escape(name) for name in names], [])
+        if not any((self.folder / name).exists() for name in names):
             self._download(self.folder.name, ["*.safetensors"], ["*/*"])
 
     def has_weights(self) -> bool:
@@ -51,7 +48,8 @@ class HubRepository:
             return Header(tensors, (found.metadata or {}).get("format"))
 
         with self._explained(), ThreadPoolExecutor(_CONNECTIONS) as pool:
-            files = [] if index else huggingface_hub.list_repo_files(self._repo_id, revision=commit)
+            files = huggingface_hub.list_repo_files(self._repo_id, revision=commit)
+            index = current_index(self._repo_id, index, files)
             names = shard_names(self._repo_id, index, [name for name in files if "/" not in name])
             headers = dict(zip(names, pool.map(fetch, names), strict=True))
         return merge_headers(names, index, headers.__getitem__)

@@ -98,6 +98,43 @@ def test_only_an_index_can_settle_two_copies_of_a_tensor(folder):
         open_checkpoint(folder)
 
 
+@pytest.mark.parametrize("with_index", [True, False])
+def test_a_single_file_beside_all_shards_is_refused(folder, with_index):
+    write_folder(folder, {"a.weight": torch.zeros(8, 8), "b.weight": torch.zeros(8, 8)})
+    if not with_index:
+        (folder / INDEX).unlink()
+    with pytest.raises(QmoeError, match=f"two sets of weights, model.safetensors and .*{FIRST}"):
+        open_checkpoint(folder)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "model-00001-of-00001.safetensors"])
+def test_an_index_is_ignored_once_all_of_its_shards_are_gone(folder, file):
+    (folder / FIRST).unlink()
+    write_folder(folder, {"c.weight": torch.zeros(8, 8)}, file=file)
+    with pytest.raises(QmoeError, match=f"{FIRST} is missing"):
+        open_checkpoint(folder)
+    (folder / SECOND).unlink()
+    assert list(open_checkpoint(folder).raw) == ["c.weight"]
+
+
+def test_a_single_file_may_be_one_of_the_shards(folder):
+    (folder / FIRST).rename(folder / "model.safetensors")
+    (folder / SECOND).rename(folder / "extra.safetensors")
+    write_index(folder, a="model.safetensors", b="extra.safetensors")
+    assert sorted(open_checkpoint(folder).weights) == ["a", "b"]
+
+
+@pytest.mark.parametrize("copy", ["consolidated.safetensors", "consolidated-00001-of-00001.safetensors"])
+def test_mistrals_second_layout_is_left_alone(folder, copy):
+    write_folder(folder, {"other.weight": torch.ones(2, 2)}, file=copy)
+    assert sorted(open_checkpoint(folder).weights) == ["a", "b"]
+    (folder / INDEX).unlink()
+    assert sorted(open_checkpoint(folder).weights) == ["a", "b"]
+    (folder / FIRST).rename(folder / "model.safetensors")
+    (folder / SECOND).unlink()
+    assert sorted(open_checkpoint(folder).weights) == ["a"]
+
+
 def test_a_shard_that_shrinks_after_opening_is_named(folder):
     checkpoint = open_checkpoint(folder)
     os.truncate(folder / SECOND, 100)

@@ -1,5 +1,6 @@
 """What is fetched from the hub, which a local folder stands in for."""
 
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import open_checkpoint
+from qmoe_plugin.checkpoint.folder import INDEX
 from tests.checkpoint.folders import write_folder
 from tests.checkpoint.published import FIXTURES, all_matrices
 
@@ -44,6 +46,17 @@ def test_only_what_the_model_needs_is_fetched(hub, file):
         (hub.remote / name).write_text("{}")
     assert open_checkpoint("someone/tiny").weights["a"].read().codes.all()
     assert hub.fetched() == {"config.json", "tokenizer.json", file}
+
+
+@pytest.mark.parametrize("headers_only", [False, True])
+def test_a_stale_index_is_ignored_and_two_sets_of_weights_are_refused(hub, headers_only):
+    shard = "model-00001-of-00001.safetensors"
+    write_folder(hub.remote, {"new.weight": torch.ones(2, 2)})
+    (hub.remote / INDEX).write_text(json.dumps({"weight_map": {"old.weight": shard}}))
+    assert list(open_checkpoint("someone/tiny", headers_only=headers_only).weights) == ["new"]
+    write_folder(hub.remote, {"old.weight": torch.ones(2, 2)}, file=shard)
+    with pytest.raises(QmoeError, match=f"model.safetensors and .*{shard}"):
+        open_checkpoint("someone/tiny", headers_only=headers_only)
 
 
 def test_an_unsupported_format_is_refused_before_its_weights_are_fetched(hub):
