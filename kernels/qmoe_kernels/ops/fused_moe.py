@@ -124,14 +124,22 @@ def _staged(
     offsets = torch.searchsorted(ids, torch.arange(experts + 1, device=x.device, dtype=ids.dtype))
     routed = (ids >= 0) & (ids < experts)
     share = torch.where(routed, top_k_weights.flatten()[order].float(), 0.0)[:, None]
-    rows = x[order // top_k]
+    # Float16 lacks the range for what lies between the stages, and for its gradients. Triton's matmuls are
+    # slow in float32, so there they keep float16 inputs wherever its fused kernel does.
+    wide = torch.float32 if x.dtype == torch.float16 else x.dtype
+    differentiable = needs_gradient(x, top_k_weights, gate_up_bias, down_bias)
+    inputs = x.dtype if down.spec.backend == "triton" and not (differentiable or weight_on_input) else wide
+    rows = x.to(inputs)[order // top_k]
     if weight_on_input:
-        rows = (rows * share).to(x.dtype)
+        rows = (rows * share).to(inputs)
     heights = [segment.shape[1] for segment in gate_up]
     biases = [None] * len(gate_up) if gate_up_bias is None else gate_up_bias.split(heights, dim=1)
-    parts = [grouped_matmul(rows, w, offsets, bias=bias) for w, bias in zip(gate_up, biases, strict=True)]
-    inner = activation(torch.cat(parts, dim=1).float()).to(x.dtype)
-    results = grouped_matmul(inner, down, offsets, bias=down_bias).float()
+    parts = [
+        grouped_matmul(rows, segment, offsets, bias=bias, out_dtype=wide)
+        for segment, bias in zip(gate_up, biases, strict=True)
+    ]
+    inner = activation(torch.cat(parts, dim=1).float()).to(inputs)
+    results = grouped_matmul(inner, down, offsets, bias=down_bias, out_dtype=wide).float()
     if not weight_on_input:
         results = results * share
     return results[order.argsort()].view(tokens, top_k, hidden).sum(1).to(x.dtype)
