@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from qmoe_kernels import pack
+from qmoe_kernels import fused_moe, pack
 from qmoe_kernels.backend import BACKENDS
+from qmoe_kernels.cpu.layout import product_of
+from qmoe_kernels.ops.fused_moe import is_fusable
 from tests.kernels import oracle
 
 
@@ -31,11 +33,28 @@ class Target:
         return op(*map(move, args), **{name: move(value) for name, value in kwargs.items()}).cpu()
 
 
+class Int8Target(Target):
+    """The CPU by default. Its bound is wider after a call that multiplied in int8, and until the next."""
+
+    def __init__(self, monkeypatch):
+        super().__init__("cpu")
+        self.monkeypatch, self.tolerance = monkeypatch, oracle.TOLERANCE[torch.bfloat16]
+
+    def __call__(self, op, *args, **kwargs):
+        int8 = op is fused_moe and self.takes_int8(*args[:3])
+        tolerance = oracle.INT8_TOLERANCE if int8 else self.tolerance
+        self.monkeypatch.setitem(oracle.TOLERANCE, torch.bfloat16, tolerance)
+        return super().__call__(op, *args, **kwargs)
+
+    def takes_int8(self, x, gate_up, down):
+        *segments, down = map(self.pack, [*(gate_up if isinstance(gate_up, list) else [gate_up]), down])
+        products = [product_of(weight.spec, x.dtype) for weight in (*segments, down)]
+        return is_fusable(segments, down) and not x.requires_grad and "int8" in products
+
+
 @pytest.fixture(params=[*BACKENDS, "cpu-weight-only"])
 def target(request, monkeypatch):
     """Without its int8 activations, the CPU is held to the same bounds as the other back ends."""
     if request.param == "cpu-weight-only":
         return Target("cpu", quantize_activations=False)
-    if request.param == "cpu":
-        monkeypatch.setitem(oracle.TOLERANCE, torch.bfloat16, oracle.INT8_TOLERANCE)
-    return Target(request.param)
+    return Int8Target(monkeypatch) if request.param == "cpu" else Target(request.param)

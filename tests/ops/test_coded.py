@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from qmoe_kernels import (
     QmoeError,
@@ -12,7 +13,6 @@ from qmoe_kernels import (
     swizzle_scales,
 )
 from qmoe_kernels.coded import FP8_GROUP, INPUT_SCHEMES
-from qmoe_kernels.reference.inputs import quantize_rows
 from tests.kernels.oracle import assert_near, real
 
 
@@ -75,15 +75,48 @@ def test_quantized_activations_feed_block_scaled(device):
     assert_near(found, torch.cat([real(quantize(row[None], "nvfp4")) for row in x]) @ real(w).T)
 
 
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+E4M3 = torch.tensor(
+    [code / 512 if code < 8 else (8 + code % 8) * 2.0 ** (code // 8 - 10) for code in range(127)]
+).double()
+
+
+def assert_nearest(found, wanted, levels):
+    """Each is one of `levels` or its negative, and no other is nearer by more than float32's error."""
+    assert torch.isin(found.abs(), levels).all()
+    least = (wanted.abs()[..., None] - levels).abs().amin(-1)
+    assert ((found - wanted).abs() <= least + 1e-6 * wanted.abs()).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", INPUT_SCHEMES)
-def test_activation_codes_are_the_references(device, name, dtype):
+def test_activations_get_their_format_s_scales_and_nearest_codes(device, name, dtype):
     scheme, x = INPUT_SCHEMES[name], uneven(7, 531).to(dtype)
     x[0], x[1, :200], x[2, 7] = 0, 0, 3e4
     found = quantize_activations(x.to(device), name).as_tensor(scheme, 531).to("cpu")
-    torch.testing.assert_close(
-        found.tensors(), quantize_rows(x.float(), scheme, None).tensors(), rtol=0, atol=0
-    )
+    assert not real(found)[x == 0].any()
+
+    levels, size = E2M1 if scheme.bits == 4 else E4M3, scheme.block_k or 531
+    peaks = F.pad(x.double().abs(), (0, -531 % size)).unflatten(1, (-1, size)).amax(-1)
+    wanted, live = peaks / levels[-1], peaks > 0
+    if name == "nvfp4":
+        outer, blocks = found.row_scale.double()[:, None], found.scale.view(torch.float8_e4m3fn).double()
+        torch.testing.assert_close(outer[1:, 0], wanted[1:].amax(1) / 448, rtol=1e-6, atol=0)
+        assert_nearest(blocks[live], (wanted / outer).clamp(min=E4M3[1])[live], E4M3)
+        scales = outer * blocks
+    elif name.startswith("mx"):
+        scales = 2 ** (found.scale.double() - 127)
+        assert torch.equal(scales[live], 2 ** wanted.log2().ceil()[live])
+    else:
+        scales = (found.row_scale[:, None] if found.scale is None else found.scale).double()
+        torch.testing.assert_close(scales[live], wanted[live], rtol=1e-6, atol=0)
+
+    codes = found.codes.long()
+    if scheme.bits == 4:
+        codes = torch.stack([codes % 16, codes // 16], -1).flatten(1)[:, :531]
+    sign = 2 ** (scheme.bits - 1)
+    values = levels[codes % sign] * (1 - 2 * (codes // sign))
+    assert_nearest(values, x.double() / scales.repeat_interleave(size, 1)[:, :531], levels)
 
 
 BYTES, TILED = torch.zeros(4, 32, dtype=torch.uint8), torch.zeros(1, 1, 32, 4, 4, dtype=torch.uint8)
