@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import cycle, islice, product
 from statistics import median
 
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from qmoe_kernels import QmoeError, Scheme
 from qmoe_plugin.bench.contenders import ours
-from qmoe_plugin.bench.layer import Batch, Call, Contender, Layer, Peer, Routing
-from qmoe_plugin.bench.machine import Machine
+from qmoe_plugin.bench.layer import Batch, Call, Contender, Layer, Peer, Routing, left_out_on_error
+from qmoe_plugin.bench.machine import Machine, Work
 from qmoe_plugin.bench.results import LARGEST_ERROR, Result, Timing
 from qmoe_plugin.bench.shapes import LayerShape
 
@@ -68,6 +69,38 @@ def _error(layer: Layer, contender: Contender, batch: Batch, out: Tensor) -> flo
     return float((out[::step] - expected).norm() / expected.norm())
 
 
+def _in_turn(calls: Sequence[Call]) -> Tensor:
+    for call in calls[:-1]:
+        call()
+    return calls[-1]()
+
+
+@dataclass(frozen=True)
+class _Entrant:
+    """A contender, readied for one batch. Each of its `turns` runs the layer `layers` times."""
+
+    name: str
+    error: float
+    turns: Iterator[Work]
+    layers: int
+    seconds: list[float] = field(default_factory=list)
+
+
+def _enter(plan: Plan, layer: Layer, contender: Contender, copies: Copies, batches: list[Batch]) -> _Entrant:
+    # A large batch touches much memory by itself, and its graphs are costly to keep.
+    pairs = islice(product(batches, copies), max(2, 256 // len(batches[0].x)))
+    calls = [ready(each) for each, ready in pairs]
+    error = _error(layer, contender, batches[0], calls[0]())
+    for call in calls[1:]:
+        call()
+    if plan.eager or not contender.capturable:
+        return _Entrant(contender.name, error, cycle(calls), 1)
+    layers, endless = plan.machine.captured_layers, cycle(calls)
+    groups = [list(islice(endless, layers)) for _ in range(math.ceil(len(calls) / layers))]
+    replays = [plan.machine.capture(partial(_in_turn, group)) for group in groups]
+    return _Entrant(contender.name, error, cycle(replays), layers)
+
+
 def _race(
     plan: Plan,
     layer: Layer,
@@ -78,35 +111,24 @@ def _race(
 ) -> Result:
     machine, shape, batch = plan.machine, layer.shape, layer.batch(tokens, routing)
     batches = _rotations(batch, shape.experts)
-    errors, turns = [], []
-    for contender, copies in loaded:
-        # A large batch touches much memory by itself, and its graphs are costly to keep.
-        calls = [ready(each) for each, ready in islice(product(batches, copies), max(2, 256 // tokens))]
-        errors.append(_error(layer, contender, batches[0], calls[0]()))
-        for call in calls[1:]:
-            call()
-        turns.append(
-            cycle([*map(machine.capture, calls)] if contender.capturable and not plan.eager else calls)
-        )
-    if not errors[0] <= LARGEST_ERROR:
-        raise QmoeError(
-            f"qmoe's {scheme} output on {shape.name} is off by {errors[0]:.0%}; run `qmoe doctor`"
-        )
+    entrants = [_enter(plan, layer, *loaded[0], batches)]
+    if not (error := entrants[0].error) <= LARGEST_ERROR:
+        raise QmoeError(f"qmoe's {scheme} output on {shape.name} is off by {error:.0%}; run `qmoe doctor`")
+    for peer, copies in loaded[1:]:
+        with left_out_on_error(f"{peer.name} at {tokens} tokens"):
+            entrants.append(_enter(plan, layer, peer, copies, batches))
 
     bandwidths: list[float] = []
     peaks: list[float] = []
-    samples: list[list[float]] = [[] for _ in loaded]
     deadline = time.perf_counter() + plan.seconds
-    while len(samples[0]) < _LEAST_ROUNDS or time.perf_counter() < deadline:
-        for turn, times in zip(turns, samples, strict=True):
+    while len(entrants[0].seconds) < _LEAST_ROUNDS or time.perf_counter() < deadline:
+        for each in entrants:
             bandwidths.append(machine.bandwidth())
             peaks.append(machine.peak(scheme))
-            times += machine.time(list(islice(turn, max(1, 16 // tokens))))
+            turns = list(islice(each.turns, max(1, 16 // (tokens * each.layers))))
+            each.seconds.extend(seconds / each.layers for seconds in machine.time(turns))
 
-    timings = [
-        Timing(contender.name, median(times), error)
-        for (contender, _), times, error in zip(loaded, samples, errors, strict=True)
-    ]
+    timings = [Timing(each.name, median(each.seconds), each.error) for each in entrants]
     return Result(
         shape.name,
         scheme.name,

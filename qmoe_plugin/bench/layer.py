@@ -1,6 +1,8 @@
 """A random MoE layer, batches for it, and what it means to compete on it."""
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -114,3 +116,12 @@ class Contender:
 
 Peer = Callable[[Layer, Scheme], Iterable[Contender]]
 """The contenders that a library has for a scheme: none, if it has no format of that size."""
+
+
+@contextmanager
+def left_out_on_error(name: str) -> Iterator[None]:
+    """Whatever a peer raises, the others still race. The cause is printed."""
+    try:
+        yield
+    except Exception as error:
+        print(f"leaving out {name}: {type(error).__name__}: {error}", file=sys.stderr)

@@ -19,12 +19,16 @@ Work = Callable[[], object]
 
 
 class Machine(ABC):
-    """`rotation_bytes` is how much memory must be cycled through so that none of it is read from a cache."""
+    """`rotation_bytes` is how much memory must be cycled through so that none of it is read from a cache.
+
+    `captured_layers` calls are recorded together, so that starting a replay adds little to their time.
+    """
 
     name: str
     device: torch.device
     memory_bytes: int
     rotation_bytes: int
+    captured_layers: int
     default_tokens: tuple[int, ...]
 
     @abstractmethod
@@ -55,6 +59,7 @@ class Cpu(Machine):
     """The peak is that of the scheme's own multiply instructions, on registers."""
 
     rotation_bytes = 256 << 20
+    captured_layers = 1
     default_tokens = (1, 4, 16, 64, 256, 512)
 
     def __init__(self) -> None:
@@ -96,6 +101,7 @@ class Gpu(Machine):
     """The peak is that of a large bfloat16 matmul."""
 
     rotation_bytes = 512 << 20
+    captured_layers = 16
     default_tokens = (1, 4, 16, 64, 256, 1024, 4096)
 
     def __init__(self, device: torch.device) -> None:

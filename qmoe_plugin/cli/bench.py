@@ -34,6 +34,10 @@ def bench(
             show_default="llama-cpp-python's, if installed",
         ),
     ] = None,
+    peer: Annotated[
+        list[str] | None,
+        Option(help="A GPU peer, such as humming. Repeatable.", show_default="on a GPU, all installed"),
+    ] = None,
     torch_loop: Annotated[bool, Option(help="Race a bfloat16 loop over experts too.")] = True,
     seconds: Annotated[float, Option(min=0, max=3600, help="Time to spend on each row.")] = 1.0,
     eager: Annotated[bool, Option("--eager", help="Time the Python around the kernels too.")] = False,
@@ -50,6 +54,7 @@ def bench(
     from qmoe_plugin.bench.layer import Routing
     from qmoe_plugin.bench.machine import open_machine
     from qmoe_plugin.bench.peers import find_peers
+    from qmoe_plugin.bench.results import Result
     from qmoe_plugin.bench.shapes import get_shape
 
     shapes = [get_shape(name) for name in shape or ["granite"]]
@@ -67,17 +72,19 @@ def bench(
     if threads:
         torch.set_num_threads(threads)
     machine = open_machine(device)
-    peers = find_peers(machine.device, ggml, torch_loop)
+    peers = find_peers(machine.device, ggml, torch_loop, peer or [])
     plan = Plan(machine, peers, tokens or machine.default_tokens, routings, seconds, eager)
 
-    console, results = Console(markup=False, highlight=False), []
+    console = Console(markup=False, highlight=False)
+    results: list[Result] = []
     console.print(machine.name)
     for layer in shapes:
         for each in schemes:
-            found = list(measure(plan, layer, each))
-            console.print(report.table(found))
-            results += found
-            if json:
-                report.write_json(json, machine.name, results)
+            first = len(results)
+            for result in measure(plan, layer, each):
+                results.append(result)
+                if json:
+                    report.write_json(json, machine.name, results)
+            console.print(report.table(results[first:]))
     if plot:
         report.plot(plot, machine.name, results)

@@ -8,12 +8,13 @@ import torch
 from typer.testing import CliRunner
 
 from qmoe_kernels import CLAMPED_SWIGLU, QmoeError, get_scheme
+from qmoe_layers import QuantExperts
 from qmoe_plugin.bench import harness, report
 from qmoe_plugin.bench.contenders import ours, torch_loop
 from qmoe_plugin.bench.ggml import Ggml
 from qmoe_plugin.bench.harness import Plan, measure
 from qmoe_plugin.bench.layer import Layer, Routing
-from qmoe_plugin.bench.machine import Cpu
+from qmoe_plugin.bench.machine import Cpu, Gpu
 from qmoe_plugin.bench.shapes import SHAPES, LayerShape
 from qmoe_plugin.cli.app import app
 from tests.kernels import oracle
@@ -69,6 +70,43 @@ def test_a_wrong_peer_is_named_and_gives_no_ratio():
     (result,) = run(Stopwatch(), [lambda layer, scheme: map(doubled, torch_loop(layer, scheme))])
     assert result.speedup is None
     assert report.table([result]).caption.plain.endswith("wrong: [bold]wrong")
+
+
+def test_a_peer_that_fails_on_one_batch_size_misses_only_that_row(capsys):
+    def fragile(layer, scheme):
+        (contender,) = torch_loop(layer, scheme)
+        ready = contender.load()
+        yield replace(contender, load=lambda: lambda batch: ready(batch) if len(batch.x) > 1 else 1 / 0)
+
+    assert [len(result.peers) for result in run(Stopwatch(), [fragile], tokens=(1, 64))] == [0, 1]
+    assert "leaving out torch bf16 loop at 1 tokens: ZeroDivisionError" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_a_graph_holds_sixteen_layers_and_a_result_is_for_one(tokens, monkeypatch):
+    """The clock counts calls of the layer."""
+    calls, graphs = [], []
+    monkeypatch.setattr(
+        QuantExperts, "__call__", lambda *given: calls.append(1) or QuantExperts.forward(*given)
+    )
+
+    def count(work):
+        calls.clear()
+        work()
+        return len(calls)
+
+    class Graphs(Stopwatch):
+        captured_layers = Gpu.captured_layers
+
+        def capture(self, call):
+            graphs.append(count(call))
+            return call
+
+        def time(self, calls):
+            return [*map(count, calls)]
+
+    (result,) = run(Graphs(), [], tokens=(tokens,))
+    assert set(graphs) == {16} and result.ours.seconds == 1
 
 
 def test_a_wrong_output_of_ours_is_an_error(monkeypatch):
@@ -148,6 +186,7 @@ def test_the_command_writes_a_table_json_and_a_plot(tmp_path, mode):
         (["--tokens", 10**10], "needs .* GB"),
         (["--scheme", "int7-g64"], "unknown scheme"),
         (["--routing", "odd"], "unknown routing 'odd'"),
+        (["--peer", "marlin"], "unknown peer 'marlin'"),
         (["--device", "tpu"], "no device 'tpu'"),
         (["--ggml", Path(__file__).parent], "found no libggml-cpu.so"),
         (["--json", Path(__file__).parent / "absent" / "out.json"], "does not exist"),
