@@ -30,6 +30,7 @@ def write_model(folder: Path) -> None:
     files = [{f"{name}.weight": (VOCABULARY, HIDDEN)} for name in ("model.embed_tokens", "lm_head")]
     shapes = {"mlp.gate": (EXPERTS, HIDDEN), "input_layernorm": (HIDDEN,), "self_attn.o_proj": (HIDDEN, 4096)}
     shapes |= {f"self_attn.{x}_proj": (rows, HIDDEN) for x, rows in (("q", 4096), ("k", 512), ("v", 512))}
+    shapes |= {"post_attention_layernorm": (HIDDEN,), "self_attn.q_norm": (128,), "self_attn.k_norm": (128,)}
     for expert in range(EXPERTS):
         shapes |= {f"mlp.experts.{expert}.{x}_proj": (INTERMEDIATE, HIDDEN) for x in ("gate", "up")}
         shapes[f"mlp.experts.{expert}.down_proj"] = (HIDDEN, INTERMEDIATE)
@@ -38,7 +39,9 @@ def write_model(folder: Path) -> None:
     for number, file in enumerate(files):
         held = layer.values() if len(file) > 1 else [values(VOCABULARY, HIDDEN)]
         save_file(dict(zip(file, held, strict=True)), folder / f"part{number}.safetensors")
+    save_file({"model.norm.weight": values(HIDDEN)}, folder / "norm.safetensors")
     config = {"model_type": "qwen3_moe", "num_experts": EXPERTS, "hidden_size": HIDDEN}
+    config |= {"num_hidden_layers": LAYERS, "moe_intermediate_size": INTERMEDIATE, "vocab_size": VOCABULARY}
     (folder / "config.json").write_text(json.dumps(config | {"num_attention_heads": 32, "head_dim": 128}))
 
 

@@ -10,14 +10,25 @@ from qmoe_plugin.checkpoint.headers import Header, read_header
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+CURRENT = Path(".saving/current")
+"""While a save replaces a checkpoint, the files of both are links through this. See `writers.replacing`."""
 _NUMBERED = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.safetensors")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def is_switched(path: Path) -> bool:
+    """Whether this is such a link. One that leads nowhere belongs to the other checkpoint."""
+    return path.is_symlink() and path.readlink() == CURRENT / path.name
+
+
+def _is_present(path: Path) -> bool:
+    return path.exists() or (path.is_symlink() and not is_switched(path))
 
 
 def read_index(folder: Path) -> dict[str, str]:
     """Tensor name -> shard name. Empty if there is no index."""
     path = folder / INDEX
-    if not (path.exists() or path.is_symlink()):
+    if not _is_present(path):
         return {}
     index = read_json(path).get("weight_map")
     if not index or not isinstance(index, dict) or not all(isinstance(x, str) for x in index.values()):
@@ -96,7 +107,7 @@ def merge_headers(names: list[str], index: dict[str, str], header_of: Callable[[
 def read_headers(folder: Path) -> Header:
     """The tensors of the checkpoint in a local folder."""
     index, roots = read_index(folder), allowed_roots(folder.resolve())
-    files = {path.name for path in folder.iterdir()}
+    files = {path.name for path in folder.iterdir() if _is_present(path)}
     files |= {name for name in set(index.values()) if (folder / name).exists()}
     index = current_index(str(folder), index, files)
 

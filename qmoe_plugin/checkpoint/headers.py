@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import torch
 
 from qmoe_kernels import QmoeError
-from qmoe_plugin.checkpoint.raw import RawTensor
+from qmoe_plugin.checkpoint.raw import RawTensor, stamp_of
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -49,6 +49,7 @@ def read_header(path: Path) -> Header:
 
 
 def _parse(file: BinaryIO, path: Path) -> Header:
+    stamp = stamp_of(file.fileno())
     prefix, size = file.read(8), path.stat().st_size
     if prefix == _LFS_POINTER:
         raise QmoeError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull` in its folder")
@@ -69,7 +70,7 @@ def _parse(file: BinaryIO, path: Path) -> Header:
             raise QmoeError(f"{path} is damaged: {name} begins at byte {begin} of the data, expected {end}")
         _require_size(path, size, start + stop)
         layout = layout_of(name, entries[name]["dtype"], entries[name]["shape"])
-        tensors[name], end = RawTensor(name, layout, path, start + begin), stop
+        tensors[name], end = RawTensor(name, layout, path, start + begin, stamp), stop
     if start + end != size:
         raise QmoeError(f"{path} is damaged: {size - start - end} bytes follow its last tensor")
     return Header(tensors, framework)

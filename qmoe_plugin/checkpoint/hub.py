@@ -1,7 +1,7 @@
 """Checkpoints on the Hugging Face hub. Only the files that the model needs are fetched."""
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +30,13 @@ class HubRepository:
         self._download(self.folder.name, [glob.escape(name) for name in names], [])
         if not any((self.folder / name).exists() for name in names):
             self._download(self.folder.name, ["*.safetensors"], ["*/*"])
+
+    def download_where(self, is_wanted: Callable[[str], bool]) -> None:
+        """Fetch the files whose names pass."""
+        with self._explained():
+            names = huggingface_hub.list_repo_files(self._repo_id, revision=self.folder.name)
+        if wanted := [glob.escape(name) for name in names if is_wanted(name)]:
+            self._download(self.folder.name, wanted, [])
 
     def has_weights(self) -> bool:
         """Whether the cache is known to hold every shard."""

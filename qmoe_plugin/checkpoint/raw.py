@@ -15,6 +15,19 @@ from qmoe_kernels import QmoeError
 _PAGE = 4096
 _BUFFER = 4 << 20
 
+Stamp = tuple[int, int, int]
+
+
+def stamp_of(file: Path | int) -> Stamp:
+    """Changes when a file is written or replaced, even if its modification time is put back."""
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def check_unchanged(path: Path, before: Stamp | None, now: Stamp) -> None:
+    if before not in (None, now):
+        raise QmoeError(f"{path} changed while the checkpoint was being read; start again once it is at rest")
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class RawTensor:
@@ -22,12 +35,14 @@ class RawTensor:
 
     With a `file`, `layout` is a meta tensor whose storage begins at byte `start`. Without one it is the
     tensor itself. Files are read and never mapped, as mapped pages would count as the process's memory.
+    `stamp` is the file's when its header was read, so that two versions of it are never mixed.
     """
 
     name: str
     layout: Tensor
     file: Path | None = None
     start: int = 0
+    stamp: Stamp | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,7 +67,7 @@ class RawTensor:
 
     def view(self, function: Callable[[Tensor], Tensor]) -> "RawTensor":
         """Apply a function that returns a view of its argument, never a copy."""
-        return RawTensor(self.name, function(self.layout), self.file, self.start)
+        return RawTensor(self.name, function(self.layout), self.file, self.start, self.stamp)
 
     def __getitem__(self, index: Any) -> "RawTensor":
         return self.view(lambda layout: layout[index])
@@ -82,6 +97,7 @@ class RawTensor:
         offset = self.start + int(self.layout.storage_offset()) * size
         with open(path, "rb", buffering=0) as file:
             _gather(file, offset, tuple(stride * size for stride in strides), items)
+            check_unchanged(path, self.stamp, stamp_of(file.fileno()))
 
 
 def _span(out: np.ndarray, strides: tuple[int, ...]) -> int:

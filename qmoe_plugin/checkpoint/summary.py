@@ -14,6 +14,8 @@ from qmoe_kernels import QmoeError, Scheme, pack, quantize
 from qmoe_plugin.checkpoint.reader import Checkpoint, open_checkpoint
 from qmoe_plugin.checkpoint.stored import StoredWeight
 
+_LISTED = 6
+
 
 @dataclass(frozen=True)
 class Group:
@@ -57,7 +59,7 @@ def summarize(path_or_id: str, revision: str | None = None) -> Summary:
         summary.parameters += sum(math.prod(x.shape) for x in (*checkpoint.tensors.values(), *biases))
         summary.bytes = sum(tensor.nbytes for tensor in checkpoint.raw.values())
         summary.bits_per_weight = _bits(summary.bytes, summary.parameters)
-        _check_against_model(checkpoint, summary)
+        summary.problems, summary.notes = match_with_model(checkpoint)
     except QmoeError as error:
         summary.problems.append(str(error))
     return summary
@@ -97,15 +99,28 @@ def _kernel(scheme: Scheme, inputs: Scheme | None, is_routed: bool, device: torc
     return pack(replace(sample, input_scheme=inputs).to(device)).kernel
 
 
-def _check_against_model(checkpoint: Checkpoint, summary: Summary) -> None:
+def check_fit(problems: list[str]) -> None:
+    if problems:
+        more = f"; and {len(problems) - _LISTED} more" if len(problems) > _LISTED else ""
+        raise QmoeError(f"the checkpoint does not fit its model: {'; '.join(problems[:_LISTED])}{more}")
+
+
+def match_with_model(checkpoint: Checkpoint, must_run: bool = True) -> tuple[list[str], list[str]]:
+    """How the tensors differ from what the config describes; or else a note that this cannot be told.
+
+    Unless it `must_run`, a model that `from_pretrained` does not support is one that cannot be told.
+    """
     unchecked = "tensors were not matched with a model"
     if importlib.util.find_spec("transformers") is None:
-        summary.notes.append(f"{unchecked}: transformers is not installed")
-        return
+        return [], [f"{unchecked}: transformers is not installed"]
     from qmoe_plugin.checkpoint.skeleton import empty_model, place
     from qmoe_plugin.checkpoint.skeleton.empty import UnknownFamily
 
+    model = None
     try:
-        summary.problems += place(checkpoint, empty_model(checkpoint)).problems
-    except UnknownFamily as error:  # vLLM may still know it.
-        summary.notes.append(f"{unchecked}: {error}")
+        model = empty_model(checkpoint)
+        return place(checkpoint, model).problems, []
+    except QmoeError as error:
+        if not isinstance(error, UnknownFamily) and (must_run or model is None):
+            raise
+        return [], [f"{unchecked}: {error}"]  # vLLM may still know it.

@@ -5,6 +5,8 @@ import sys
 
 import typer
 
+from qmoe_plugin.cli.inspect import printable
+
 COMMANDS = ("convert", "inspect", "compare", "bench", "doctor")
 
 app = typer.Typer(
@@ -21,9 +23,11 @@ for command in COMMANDS:
 def main() -> None:
     try:
         app()
+    except MemoryError:
+        sys.exit("qmoe: out of memory")
     except (ValueError, OSError) as error:
         from qmoe_kernels import QmoeError
 
         if not isinstance(error, QmoeError | OSError):
             raise
-        sys.exit(f"qmoe: {error}")
+        sys.exit(f"qmoe: {printable(' '.join(str(error).splitlines()))}")

@@ -21,7 +21,7 @@ def compare(
     base: Annotated[str, typer.Argument(help="The model to compare with: a folder or hub id.")],
     quantized: Annotated[list[str], typer.Argument(help="Quantized versions of it.")],
     text: Annotated[Path | None, typer.Option(help="A text file. By default, a built-in sample.")] = None,
-    tokens: Annotated[int, typer.Option(min=2, help="The most tokens of that text to use.")] = 8192,
+    tokens: Annotated[int, typer.Option(help="The most tokens of that text to use.")] = 8192,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     plot: Annotated[
         Path | None,

@@ -7,6 +7,8 @@ import typer
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
+from qmoe_plugin.cli.inspect import printable
+
 
 def progress_bars() -> Progress:
     """On standard error, so that results can be piped."""
@@ -31,7 +33,7 @@ def convert(
     calibrate: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A text file, or `builtin`, to round the weights for.")
     ] = None,
-    tokens: Annotated[int, typer.Option(min=2, help="The most tokens of that text to use.")] = 16384,
+    tokens: Annotated[int, typer.Option(help="The most tokens of that text to use.")] = 16384,
     search: Annotated[
         bool, typer.Option(help="Search each block's scale, or take it from the extremes.")
     ] = True,
@@ -74,4 +76,4 @@ def convert(
     if size is not None or bits is not None:
         print(f"The chosen recipe is {out / job.RECIPE_FILE}")
     for note in done.notes:
-        print(f"Note: {note}")
+        print(printable(f"Note: {note}"))

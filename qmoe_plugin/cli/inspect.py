@@ -32,7 +32,7 @@ def inspect(
         raise typer.Exit(1)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Names come from the checkpoint, so they must not steer the terminal."""
     return text if text.isprintable() else ascii(text)
 
@@ -43,7 +43,7 @@ def _show(summary: "Summary") -> None:
         console.width = 1000
 
     def say(text: str, style: str | None = None) -> None:
-        console.print(_printable(text), style=style, soft_wrap=True)
+        console.print(printable(text), style=style, soft_wrap=True)
 
     if summary.dialect:
         say(f"{summary.model}: {summary.model_type}, {summary.dialect} format", "bold")
@@ -61,7 +61,7 @@ def _show(summary: "Summary") -> None:
             table.add_column(heading, justify=justify, overflow="fold")  # type: ignore[arg-type]
         for group in summary.groups:
             table.add_row(
-                _printable(group.modules),
+                printable(group.modules),
                 f"{group.count:,}",
                 group.scheme,
                 group.activations or "-",

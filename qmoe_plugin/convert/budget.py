@@ -34,7 +34,7 @@ def parse_size(text: str) -> int:
             return int(
                 pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text.lower().rstrip("b ") + "b")
             )
-    except pydantic.ValidationError:
+    except (pydantic.ValidationError, OverflowError):
         pass
     raise QmoeError(f"{text!r} is not a size; give a number with a unit, such as 700MB or 1.5GiB")
 

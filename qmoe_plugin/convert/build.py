@@ -62,6 +62,12 @@ class Builder:
         """The scheme that a weight ends up in. `name` is its key in `schemes`, if not its own name."""
         return self.schemes.get(name or stored.name, FLOAT) if stored.scheme.is_float else stored.scheme
 
+    def quantizes(self, stored: StoredExperts) -> bool:
+        """Whether any of these experts' weights ends up quantized."""
+        return not all(
+            self.scheme_of(w, part.name).is_float for part in stored.projections for w in part.weights
+        )
+
     def weight(
         self,
         stored: StoredWeight,

@@ -12,17 +12,26 @@ from torch import Tensor
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
+from qmoe_plugin.checkpoint.config import check_count
+from qmoe_plugin.checkpoint.summary import check_fit, match_with_model
 from qmoe_plugin.checkpoint.writers import Writer
-from qmoe_plugin.checkpoint.writers.files import SHARD_BYTES, write_config, write_text, write_weights
+from qmoe_plugin.checkpoint.writers.files import (
+    MAX_BYTES,
+    SHARD_BYTES,
+    check_shard_size,
+    write_config,
+    write_text,
+    write_weights,
+)
 from qmoe_plugin.checkpoint.writers.formats import writers_for
 from qmoe_plugin.convert.budget import Budget, tensor_bytes
-from qmoe_plugin.convert.companions import RECIPE_FILE, companion_files, copy_companions
+from qmoe_plugin.convert.companions import RECIPE_FILE, find_companions
 from qmoe_plugin.convert.plan import Options, plan, planned_weights
 from qmoe_plugin.convert.recipe import Recipe, load_recipe
 from qmoe_plugin.convert.running import checked_device, matrix_count, needing, step
 from qmoe_plugin.convert.summary import Converted, summarize
-from qmoe_plugin.convert.text import CALIBRATION_SAMPLE, read_windows
-from qmoe_plugin.convert.workspace import Workspace, check_destination, workspace
+from qmoe_plugin.convert.text import CALIBRATION_SAMPLE, check_tokens, read_windows
+from qmoe_plugin.convert.workspace import Workspace, check_destination, partial_of, workspace
 
 CALIBRATION_TOKENS = 16384
 
@@ -47,11 +56,16 @@ def convert(
     options, out = options or Options(), Path(out).expanduser().absolute()
     chosen = None if recipe is None else load_recipe(recipe)
     _check_arguments(options, size, bits, calibration)
+    check_tokens(tokens)
+    check_shard_size(shard_bytes)
     check_destination(out)
     checkpoint = open_checkpoint(source, revision)
     assert checkpoint.folder is not None
-    companions = companion_files(checkpoint.folder)
-    other_files = sum((checkpoint.folder / path).stat().st_size for path in companions)
+    problems, notes = match_with_model(checkpoint, must_run=False)
+    check_fit(problems)
+    hub_id = None if Path(source).expanduser().is_dir() else str(source)
+    companions = find_companions(checkpoint, hub_id, (out, partial_of(out)))
+    other_files = companions.nbytes
 
     budget = ids = None
     if size is not None or bits is not None:
@@ -86,10 +100,15 @@ def convert(
         if calibration and ids is not None:
             writer = _calibrated(checkpoint, writer, ids, options, work, progress)
         with step(progress, f"Writing {writer.name}", tensor_bytes(writer)) as advance:
-            write_weights(work.output, writer, shard_bytes, advance)
-        copy_companions(checkpoint.folder, companions, work.output)
+            indexed = any(name.endswith(".safetensors") for name in companions.files)
+            write_weights(work.output, writer, shard_bytes, advance, indexed)
+        companions.copy_to(work.output)
+        if _identify(open_checkpoint(checkpoint.folder)) != job["source"]:
+            raise QmoeError(f"{checkpoint.folder} changed while it was being converted")
         write_config(work.output, writer)
-    return summarize(chosen, writer, out, work.resumed)
+    return summarize(
+        chosen, writer, out, ["resumed an unfinished conversion"] * work.resumed + notes + companions.notes
+    )
 
 
 def _check_arguments(
@@ -99,7 +118,9 @@ def _check_arguments(
     checked_device(options.device)
     if size is not None and bits is not None:
         raise QmoeError("give --size or --bits, not both")
-    if bits is not None and not 0 < bits <= 32:
+    if size is not None:
+        check_count("--size in bytes", size, 1, MAX_BYTES)
+    if bits is not None and not (isinstance(bits, int | float) and 0 < bits <= 32):
         raise QmoeError(f"--bits must be above 0 and at most 32, found {bits}")
     if options.activations and (size is not None or bits is not None):
         raise QmoeError("a budget chooses among integer schemes, which take no --activations")
@@ -120,8 +141,7 @@ def _check_calibration(writer: Writer, calibration: Path | None) -> None:
 
 def _identify(checkpoint: Checkpoint) -> str:
     """Changes when the source's config, headers or files do."""
-    files = sorted({tensor.file for tensor in checkpoint.raw.values() if tensor.file})
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    stamps = sorted({(tensor.file.name, tensor.stamp) for tensor in checkpoint.raw.values() if tensor.file})
     return hashlib.sha256(repr((checkpoint.digest, stamps)).encode()).hexdigest()
 
 

@@ -21,7 +21,7 @@ from qmoe_kernels.schemes import (
     Shift,
     fp8_block,
 )
-from qmoe_plugin.checkpoint import Checkpoint, StoredWeight
+from qmoe_plugin.checkpoint import Checkpoint, StoredTensor, StoredWeight
 from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.checkpoint.writers import Contents, Writer
 from qmoe_plugin.checkpoint.writers.formats import first_that_holds, writers_for
@@ -159,14 +159,19 @@ def _fallbacks(scheme: Scheme) -> Iterator[Scheme]:
     yield FLOAT
 
 
-def map_weights(contents: Contents, function: Callable[[str, StoredWeight], StoredWeight]) -> Contents:
-    """The same model with `function(module, weight)` for each matrix."""
+def map_weights(
+    contents: Contents,
+    function: Callable[[str, StoredWeight], StoredWeight],
+    other: Callable[[StoredTensor], StoredTensor] = lambda tensor: tensor,
+) -> Contents:
+    """The same model with `function(module, weight)` for each matrix, and `other(tensor)` for the rest."""
 
     def each(module: str, weights: Sequence[StoredWeight]) -> list[StoredWeight]:
         return [function(module, weight) for weight in weights]
 
     parts = {
-        part.name: replace(part, weights=each(part.name, part.weights)) for part in contents.projections()
+        part.name: replace(part, weights=each(part.name, part.weights), bias=part.bias and other(part.bias))
+        for part in contents.projections()
     }
     experts = {
         name: replace(
@@ -175,4 +180,5 @@ def map_weights(contents: Contents, function: Callable[[str, StoredWeight], Stor
         for name, old in contents.experts.items()
     }
     weights = {name: function(name, weight) for name, weight in contents.weights.items()}
-    return replace(contents, weights=weights, experts=experts)
+    tensors = {name: other(tensor) for name, tensor in contents.tensors.items()}
+    return Contents(contents.config, weights, experts, tensors)

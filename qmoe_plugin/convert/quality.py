@@ -15,7 +15,7 @@ from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
 from qmoe_plugin.convert.plan import contents_of
 from qmoe_plugin.convert.running import checked_device, matrix_count, step
 from qmoe_plugin.convert.streamed import Inputs, StreamedModel
-from qmoe_plugin.convert.text import EVALUATION_SAMPLE, read_windows
+from qmoe_plugin.convert.text import EVALUATION_SAMPLE, check_tokens, read_windows
 
 EVALUATION_TOKENS = 8192
 
@@ -163,6 +163,7 @@ def compare(
     progress: Progress | None = None,
 ) -> Comparison:
     """Run each model in float32 on its dequantized weights, with activations in float."""
+    check_tokens(tokens)
     place, names = checked_device(device), [str(model) for model in (base, *quantized)]
     checkpoints = [open_checkpoint(model) for model in (base, *quantized)]
     windows = read_windows(text or EVALUATION_SAMPLE, checkpoints[0], tokens)

@@ -15,10 +15,14 @@ import yaml
 
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.schemes import FLOAT, Element, Scheme, Shift, affine, get_scheme
+from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.roles import Role, role_of
 
 if TYPE_CHECKING:
     from qmoe_plugin.checkpoint import Checkpoint
+
+MAX_RECIPE_BYTES = 256_000
+MAX_PATTERN_LENGTH = 256
 
 _KEPT_IN_FLOAT = (Role.ROUTER, Role.OTHER)
 
@@ -112,18 +116,23 @@ def _matches(pattern: str, names: Iterable[str]) -> list[str]:
 
 
 _SchemeName = Annotated[str, pydantic.AfterValidator(lambda name: get_scheme(name.strip().lower()).name)]
+_Pattern = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, max_length=MAX_PATTERN_LENGTH)]
 
 
 class _RecipeFile(pydantic.BaseModel, extra="forbid"):
     default: _SchemeName
     embeddings: _SchemeName | None = None
-    modules: dict[Annotated[str, pydantic.StringConstraints(strip_whitespace=True)], _SchemeName] | None = (
-        None
-    )
+    modules: dict[_Pattern, _SchemeName] | None = None
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
     """YAML forbids a repeated key, but PyYAML silently keeps the last."""
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Merging with `<<` can double a file's size with every line."""
+        for key, _ in node.value:
+            if key.value == "<<":
+                raise yaml.MarkedYAMLError(None, None, "a recipe cannot merge with <<", key.start_mark)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping, seen = super().construct_mapping(node, deep), set()
@@ -135,7 +144,7 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 
 
 def _explain(error: Mapping[str, Any]) -> str:
-    where = ": ".join(map(str, error["loc"]))
+    where = ": ".join(f"{part!s:.80}" for part in error["loc"])
     if error["type"] == "extra_forbidden":
         return f"unknown key {where!r} (the keys are {', '.join(_RecipeFile.model_fields)})"
     if error["type"] == "missing":
@@ -146,16 +155,19 @@ def _explain(error: Mapping[str, Any]) -> str:
 
 
 def _read(path: Path) -> Recipe:
+    with path.open("rb") as stream:
+        text = stream.read(MAX_RECIPE_BYTES + 1)
+    if len(text) > MAX_RECIPE_BYTES:
+        raise QmoeError(f"the recipe {path} is larger than the limit of {MAX_RECIPE_BYTES:,} bytes")
     try:
-        with path.open("rb") as stream:
-            parsed = _RecipeFile.model_validate(yaml.load(stream, _UniqueKeyLoader))
-    except (yaml.YAMLError, RecursionError) as error:
+        with explained(f"the recipe {path} is not valid YAML"):
+            content = yaml.load(text, _UniqueKeyLoader)
+        parsed = _RecipeFile.model_validate(content)
+    except QmoeError as error:
         hint = "; put quotes around a pattern that starts with *" if "alias" in str(error) else ""
-        raise QmoeError(
-            f"the recipe {path} is not valid YAML: {' '.join(str(error).split())}{hint}"
-        ) from None
+        raise QmoeError(f"{error}{hint}") from None
     except pydantic.ValidationError as error:
-        raise QmoeError(f"in the recipe {path}: {'; '.join(map(_explain, error.errors()))}") from None
+        raise QmoeError(f"in the recipe {path}: {'; '.join(map(_explain, error.errors()[:6]))}") from None
     return Recipe(
         get_scheme(parsed.default),
         get_scheme(parsed.embeddings) if parsed.embeddings else None,
@@ -173,9 +185,11 @@ def load_recipe(recipe: Recipe | Scheme | str | os.PathLike[str]) -> Recipe:
         try:
             return Recipe(get_scheme(recipe.lower()))
         except QmoeError:
-            if not Path(recipe).is_file():
+            if not os.path.isfile(recipe):
                 raise
+    if not isinstance(recipe, str | os.PathLike):
+        raise QmoeError(f"a recipe is a scheme or the path of a YAML file, found {type(recipe).__name__}")
     path = Path(recipe).expanduser()
-    if not path.exists() or path.is_dir():
+    if not os.path.exists(path) or path.is_dir():
         raise QmoeError(f"there is no recipe file {path}; give a YAML file or a scheme such as int4-g64")
     return _read(path)

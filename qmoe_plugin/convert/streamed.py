@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from qmoe_kernels import Activation, QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, StoredExperts, StoredProjection, StoredWeight
+from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.skeleton import build_model
 from qmoe_plugin.convert.planned import values_of
 
@@ -41,7 +42,7 @@ class StreamedModel:
         self.device, self._advance = device, advance
         self._last: tuple[Tensor, Inputs] | None = None
         self.routed: dict[str, RoutedExperts] = {}
-        self.model = build_model(checkpoint, self, torch.float32, device).requires_grad_(False)
+        self.model = build_model(checkpoint, self, torch.float32, device)[0].requires_grad_(False)
         self.layers = [part for part in self.model.modules() if isinstance(part, GradientCheckpointingLayer)]
 
     def logits(self, ids: Tensor) -> Tensor:
@@ -49,7 +50,8 @@ class StreamedModel:
         size = self.model.config.get_text_config().vocab_size
         if ids.max() >= size:
             raise QmoeError(f"the tokenizer gives the id {ids.max()}, but the model has only {size} tokens")
-        logits = self.model(input_ids=ids.to(self.device), use_cache=False).logits
+        with explained("the model in config.json cannot be run", OSError):
+            logits = self.model(input_ids=ids.to(self.device), use_cache=False).logits
         self._last = None
         return logits
 

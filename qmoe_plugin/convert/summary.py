@@ -24,7 +24,7 @@ class Converted:
     notes: list[str]
 
 
-def summarize(recipe: Recipe | None, writer: Writer, out: Path, resumed: bool) -> Converted:
+def summarize(recipe: Recipe | None, writer: Writer, out: Path, notes: list[str]) -> Converted:
     counts: Counter[str] = Counter()
     changes: dict[str, list[str]] = {}
     stated = recipe.stated(writer.contents.modules()) if recipe else {}
@@ -41,7 +41,7 @@ def summarize(recipe: Recipe | None, writer: Writer, out: Path, resumed: bool) -
             else:
                 continue
             changes.setdefault(change, []).append(weight.name)
-    notes = [f"{len(names)} matrices, such as {names[0]}: {change}" for change, names in changes.items()]
+    changed = [f"{len(names)} matrices, such as {names[0]}: {change}" for change, names in changes.items()]
     return Converted(
         writer.name,
         sum(path.stat().st_size for path in out.rglob("*") if path.is_file()),
@@ -49,5 +49,5 @@ def summarize(recipe: Recipe | None, writer: Writer, out: Path, resumed: bool) -
         * sum(tensor.nbytes for tensor in read_headers(out).tensors.values())
         / writer.contents.parameter_count,
         dict(counts.most_common()),
-        ["resumed an unfinished conversion"] * resumed + notes,
+        notes + changed,
     )

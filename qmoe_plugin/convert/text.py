@@ -9,10 +9,12 @@ from torch import Tensor
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint
-from qmoe_plugin.checkpoint.config import text_config
+from qmoe_plugin.checkpoint.config import check_count, explained, text_config
 
 CALIBRATION_SAMPLE = Path(__file__).parent / "samples" / "calibration.txt"
 EVALUATION_SAMPLE = Path(__file__).parent / "samples" / "evaluation.txt"
+
+MAX_TOKENS = 2**20
 
 _WINDOW = 512
 _LONGEST_TOKEN = 16
@@ -27,6 +29,10 @@ class Windows:
 
     ids: Tensor
     as_bytes: bool
+
+
+def check_tokens(limit: int) -> None:
+    check_count("--tokens", limit, 2, MAX_TOKENS)
 
 
 def read_windows(path: Path, checkpoint: Checkpoint, limit: int) -> Windows:
@@ -50,7 +56,7 @@ def read_windows(path: Path, checkpoint: Checkpoint, limit: int) -> Windows:
     ids = ids[:limit]
     if len(ids) < 2:
         raise QmoeError(f"{path} is too short: it has {len(ids)} token{'s' * (not ids)}")
-    room = min(_WINDOW, config.get("max_position_embeddings") or _WINDOW) - len(start)
+    room = max(2, min(_WINDOW, config.get("max_position_embeddings") or _WINDOW)) - len(start)
     count = math.ceil(len(ids) / room)
     length = len(ids) // count
     return Windows(torch.tensor([start + ids[n * length : (n + 1) * length] for n in range(count)]), as_bytes)
@@ -71,11 +77,7 @@ def _encode(text: str, folder: Path | None) -> tuple[list[int], list[int]]:
     """The ids that the tokenizer starts every sequence with, and the text's own."""
     from transformers import AutoTokenizer
 
-    try:
+    with explained(f"the tokenizer in {folder} cannot be loaded"):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # Tokenizers raise several kinds, with no common base.
-        raise QmoeError(
-            f"the tokenizer in {folder} cannot be loaded: {' '.join(str(error).split())}"
-        ) from error
     start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
     return start, tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -1,8 +1,6 @@
 """Where a conversion keeps its work until it is whole: a folder beside OUT, which the same job resumes."""
 
-import fcntl
 import json
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,6 +10,7 @@ from pathlib import Path
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint.config import read_json
 from qmoe_plugin.checkpoint.writers.files import UNFINISHED, write_text
+from qmoe_plugin.checkpoint.writers.replacing import locked
 
 _JOB = "qmoe-job.json"
 
@@ -33,24 +32,30 @@ def check_destination(out: Path) -> None:
         raise QmoeError(f"{out} is in use as a mount point or working folder; name a new folder inside it")
 
 
+def partial_of(out: Path) -> Path:
+    return out.with_name(f"{out.name}.partial")
+
+
 @contextmanager
 def workspace(out: Path, job: Mapping[str, object]) -> Iterator[Workspace]:
     """On leaving without an error, the output is renamed to `out`. `job` says what is being made."""
-    root = out.with_name(f"{out.name}.partial")
+    root = partial_of(out)
     output, scratch = root / "output", root / "scratch"
     root.mkdir(parents=True, exist_ok=True)
-    with _locked(root):
+    with locked(root, wait=False):
         if not (root / _JOB).exists() and any(path.name != UNFINISHED for path in root.iterdir()):
             raise QmoeError(
                 f"{root} is in the way, and is not qmoe's; remove it or choose another name for OUT"
             )
+        if not output.exists() and scratch.exists():  # A finished job was stopped while it cleaned up.
+            shutil.rmtree(scratch)
         resumed = _has_work(output, scratch)
         if resumed:
             earlier = read_json(root / _JOB)
             if changed := [key for key, value in job.items() if earlier.get(key) != value]:
                 raise QmoeError(
                     f"{root} holds an unfinished conversion with another {' and '.join(changed)}; "
-                    "run that command again to finish it, or remove the folder"
+                    "remove the folder, or run that command again on the same files to finish it"
                 )
         try:
             if not resumed:
@@ -71,16 +76,3 @@ def workspace(out: Path, job: Mapping[str, object]) -> Iterator[Workspace]:
 
 def _has_work(*folders: Path) -> bool:
     return any(path.is_file() for folder in folders for path in folder.glob("*"))
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise QmoeError(f"another conversion is writing to {folder}") from None
-        yield
-    finally:
-        os.close(descriptor)

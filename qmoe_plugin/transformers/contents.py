@@ -11,10 +11,20 @@ from transformers import PreTrainedModel
 from qmoe_kernels import PackedWeight, QmoeError, QuantizedTensor, Scheme
 from qmoe_kernels.shards import take_rows
 from qmoe_layers import QuantEmbedding, QuantExperts, QuantLinear
-from qmoe_plugin.checkpoint import StoredExperts, StoredProjection, StoredWeight, checkpoint_from_tensors
+from qmoe_plugin.checkpoint import (
+    Checkpoint,
+    StoredExperts,
+    StoredProjection,
+    StoredTensor,
+    StoredWeight,
+    checkpoint_from_tensors,
+)
+from qmoe_plugin.checkpoint.config import quantization_settings
 from qmoe_plugin.checkpoint.matrix import take_part
 from qmoe_plugin.checkpoint.skeleton.names import Names
-from qmoe_plugin.checkpoint.writers import Contents, HeldTensor
+from qmoe_plugin.checkpoint.writers import Contents, HeldTensor, HeldWeight
+from qmoe_plugin.convert.build import naming
+from qmoe_plugin.convert.plan import map_weights
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,30 @@ class _PackedRows:
         return take_part(weight, rows, columns)
 
 
+def read_unused(checkpoint: Checkpoint, names: set[str]) -> Contents:
+    """The parts named in `Placement.unused`, in memory, as the files may be gone when the model is saved."""
+
+    def held(tensor: StoredTensor) -> HeldTensor:
+        return HeldTensor(tensor.name, tensor.read())
+
+    def held_weight(module: str, weight: StoredWeight) -> HeldWeight:
+        with naming(weight.name):
+            return HeldWeight(weight.name, weight.read())
+
+    stored = Contents(
+        {"quantization_config": quantization_settings(checkpoint.config)},  # It describes the KV cache too.
+        {name: weight for name, weight in checkpoint.weights.items() if f"{name}.weight" in names},
+        {name: experts for name, experts in checkpoint.experts.items() if name in names},
+        {name: tensor for name, tensor in checkpoint.tensors.items() if name in names},
+    )
+    return map_weights(stored, held_weight, held)
+
+
+def unused_of(model: PreTrainedModel) -> Contents:
+    """What the model's checkpoint held besides the model."""
+    return getattr(model, "_qmoe_unused", Contents({}, {}, {}, {}))
+
+
 def contents_of(model: PreTrainedModel) -> Contents:
     names, config = Names(model), json.loads(model.config.to_json_string())
     config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
@@ -99,7 +133,13 @@ def contents_of(model: PreTrainedModel) -> Contents:
     weights = rest.weights | weights
     if any(name.endswith("lm_head") for name in weights):
         config["tie_word_embeddings"] = False
-    return Contents(config, weights, rest.experts | experts, rest.tensors)
+    unused = unused_of(model)
+    return Contents(
+        {**config, **unused.config},
+        {**unused.weights, **weights},
+        {**unused.experts, **rest.experts, **experts},
+        {**unused.tensors, **rest.tensors},
+    )
 
 
 def _experts(name: str, layer: QuantExperts) -> StoredExperts:

@@ -89,6 +89,4 @@ class QuantizedLayers:
         self, stored: StoredExperts, activation: Activation, weight_on_input: bool
     ) -> nn.Module | None:
         builder = self._builder_for(stored.name)
-        if all(builder.scheme_of(w, part.name).is_float for part in stored.projections for w in part.weights):
-            return None
-        return builder.experts(stored, activation, weight_on_input)
+        return builder.experts(stored, activation, weight_on_input) if builder.quantizes(stored) else None

@@ -9,11 +9,14 @@ from transformers import PreTrainedModel
 from qmoe_kernels import QmoeError, Scheme
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint import open_checkpoint
+from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.skeleton import build_model, default_dtype
+from qmoe_plugin.checkpoint.skeleton.grafts import graft
 from qmoe_plugin.convert.build import Builder
 from qmoe_plugin.convert.recipe import Recipe, load_recipe
+from qmoe_plugin.transformers.contents import read_unused
 from qmoe_plugin.transformers.layers import QuantizedLayers
-from qmoe_plugin.transformers.saving import make_saveable
+from qmoe_plugin.transformers.saving import SavesQuantized
 
 
 def from_pretrained(
@@ -37,7 +40,8 @@ def from_pretrained(
             and the int8 ones of the CPU's MoE layers.
     """
     chosen = None if recipe is None else load_recipe(recipe)
-    dtype, device = _as_dtype(dtype), torch.empty(0, device=device).device
+    with explained(f"the device {device!r} cannot be used"):
+        dtype, device = _as_dtype(dtype), torch.empty(0, device=device).device
     checkpoint = open_checkpoint(path_or_id, revision, cache_dir)
     if chosen is not None and checkpoint.dialect != "float":
         raise QmoeError(
@@ -47,9 +51,10 @@ def from_pretrained(
     schemes = {} if chosen is None else chosen.resolve_checkpoint(checkpoint)
     dtype = dtype or default_dtype(checkpoint)
     layers = QuantizedLayers(Builder(device, dtype, schemes, quantize_activations))
-    model = build_model(checkpoint, layers, dtype, device)
+    model, placement = build_model(checkpoint, layers, dtype, device)
+    model._qmoe_unused = read_unused(checkpoint, placement.unused)
     model.name_or_path = model.config.name_or_path = str(path_or_id)
-    return make_saveable(model)
+    return graft(model, SavesQuantized)
 
 
 def _as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

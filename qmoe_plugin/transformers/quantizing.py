@@ -1,22 +1,30 @@
 """`quantize_model`."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.utils import cached_file
 
 from qmoe_kernels import QmoeError, Scheme
 from qmoe_layers import WeightModule
-from qmoe_plugin.checkpoint import checkpoint_from_tensors
-from qmoe_plugin.checkpoint.skeleton import Placement, swap_layers
-from qmoe_plugin.checkpoint.skeleton.experts import is_experts
+from qmoe_plugin.checkpoint import checkpoint_from_tensors, open_checkpoint
+from qmoe_plugin.checkpoint.config import CONFIG
+from qmoe_plugin.checkpoint.skeleton import Placement, place, swap_layers
+from qmoe_plugin.checkpoint.skeleton.build import is_replaced
+from qmoe_plugin.checkpoint.skeleton.experts import is_experts, weights_its_input
+from qmoe_plugin.checkpoint.skeleton.grafts import graft
 from qmoe_plugin.checkpoint.skeleton.names import Names
 from qmoe_plugin.convert.build import Builder
 from qmoe_plugin.convert.recipe import Recipe, load_recipe
+from qmoe_plugin.transformers.contents import read_unused
+from qmoe_plugin.transformers.hooks import check_attachments, move_hooks
 from qmoe_plugin.transformers.layers import QuantizedLayers
-from qmoe_plugin.transformers.saving import make_saveable
+from qmoe_plugin.transformers.saving import SavesQuantized
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -58,8 +66,34 @@ def quantize_model(
             placement.experts[name] = experts[stored_name]
             devices[experts[stored_name].name] = parameter.device
     builder = Builder(torch.device("cpu"), dtype, schemes, quantize_activations)
+    changing = _changing(model, placement, builder)
+    for name, module in changing.items():
+        check_attachments(name, module, is_replaced(module))
+    if isinstance(model, PreTrainedModel) and not hasattr(model, "_qmoe_unused"):
+        _recover_unused(model)
     swap_layers(model, placement, QuantizedLayers(builder, devices))
-    return make_saveable(model) if isinstance(model, PreTrainedModel) else model
+    for name, module in changing.items():
+        move_hooks(module, model.get_submodule(name))
+    return graft(model, SavesQuantized) if isinstance(model, PreTrainedModel) else model
+
+
+def _changing(model: nn.Module, placement: Placement, builder: Builder) -> dict[str, nn.Module]:
+    """The modules that the swap replaces, or gives a new class."""
+    names = [name for name, stored in placement.weights.items() if not builder.scheme_of(stored).is_float]
+    names += [name for name, stored in placement.experts.items() if builder.quantizes(stored)]
+    names += [name.rpartition(".")[0] for name in names if weights_its_input(model.get_submodule(name))]
+    return {name: model.get_submodule(name) for name in names}
+
+
+def _recover_unused(model: PreTrainedModel) -> None:
+    """Read what transformers left out on loading, if the checkpoint is on this machine and qmoe reads it."""
+    revision, found = getattr(model.config, "_commit_hash", None), None
+    with suppress(OSError, ValueError):
+        config = cached_file(model.name_or_path, CONFIG, revision=revision, local_files_only=True)
+        checkpoint = open_checkpoint(Path(config).parent)
+        found = checkpoint, place(checkpoint, model).unused
+    if found:
+        model._qmoe_unused = read_unused(*found)
 
 
 def _check(model: nn.Module) -> None:

@@ -1,22 +1,24 @@
-"""`save_pretrained` for models with qmoe's layers, in a format that other engines read too."""
+"""`save_pretrained` that loses nothing, and writes qmoe's layers in a format that other engines read too."""
 
 import os
-from typing import Any, TypeVar
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
 
-from torch import nn
 from transformers.utils.hub import convert_file_size_to_int
 
 from qmoe_kernels import QmoeError
 from qmoe_layers import WeightModule
-from qmoe_plugin.checkpoint.skeleton.grafts import graft
-from qmoe_plugin.checkpoint.writers import save_checkpoint
-from qmoe_plugin.checkpoint.writers.files import SHARD_BYTES
-from qmoe_plugin.transformers.contents import contents_of
-
-Model = TypeVar("Model", bound=nn.Module)
+from qmoe_plugin.checkpoint.config import explained
+from qmoe_plugin.checkpoint.writers import choose_writer, replacing
+from qmoe_plugin.checkpoint.writers.files import SHARD_BYTES, check_shard_size, write_config, write_weights
+from qmoe_plugin.transformers.contents import contents_of, unused_of
 
 _HARMLESS = {"safe_serialization": True, "state_dict": None, "push_to_hub": False}
 """Options of transformers' own method, at the values that ask for nothing more."""
+
+_BESIDE = ("variant", "push_to_hub", "distributed_checkpoint")
+"""Options with which transformers' own method must be given the real folder."""
 
 
 class SavesQuantized:
@@ -26,26 +28,37 @@ class SavesQuantized:
         is_main_process: bool = True,
         *,
         format: str | None = None,
-        max_shard_size: int | str = SHARD_BYTES,
         **options: Any,
     ) -> None:
-        """Write the model's codes and scales unchanged.
+        """Replace the folder's checkpoint in one step. Codes, scales and unused tensors are unchanged.
 
         `format` is `compressed-tensors`, `mlx` or `fp8`; by default, the most widely read that fits.
         """
+        folder, stock_save = Path(save_directory), super().save_pretrained  # type: ignore[misc]
         if getattr(self, "_hf_peft_config_loaded", False):  # transformers then saves only the adapter.
-            return super().save_pretrained(save_directory, is_main_process, **options)  # type: ignore[misc]
+            return stock_save(save_directory, is_main_process, **options)
+        if not any(isinstance(module, WeightModule) for module in self.modules()):
+            pieces = choose_writer(unused_of(self)).pieces()
+            unused = {name: tensor for piece in pieces for name, tensor in piece.read().items()}
+            options["state_dict"] = unused | (options.get("state_dict") or self.state_dict())
+            is_replaced = self.should_save_on_this_rank(is_main_process) and not any(
+                map(options.get, _BESIDE)
+            )
+            with replacing(folder) if is_replaced else nullcontext(folder) as new:
+                return stock_save(new, is_main_process, **options)
+
+        with explained("max_shard_size is not a size"):
+            shard_bytes = convert_file_size_to_int(options.pop("max_shard_size", SHARD_BYTES))
+        check_shard_size(shard_bytes)
         for name, value in options.items():
             if name not in _HARMLESS or value is not _HARMLESS[name]:
                 raise QmoeError(f"save_pretrained does not take `{name}` for a quantized model")
         if is_main_process:
-            shard_bytes = convert_file_size_to_int(max_shard_size)
-            save_checkpoint(save_directory, contents_of(self), format, shard_bytes)
-            if self.can_generate():
-                self.generation_config.save_pretrained(save_directory)
+            writer = choose_writer(contents_of(self), format)
+            with replacing(folder) as new:
+                if self.can_generate():
+                    self.generation_config.save_pretrained(new)
+                indexed = any(not path.name.startswith("model") for path in folder.glob("*.safetensors"))
+                write_weights(new, writer, shard_bytes, indexed=indexed)
+                write_config(new, writer)
         return None
-
-
-def make_saveable(model: Model) -> Model:
-    holds_ours = any(isinstance(module, WeightModule) for module in model.modules())
-    return graft(model, SavesQuantized) if holds_ours else model

@@ -1,13 +1,16 @@
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.convert.job import convert
 from qmoe_plugin.convert.recipe import load_recipe
-from tests.convert.folders import logits_of
-from tests.tiny import relative_error
+from tests.convert.folders import IDS, logits_of, matrices_in
+from tests.tiny import FAMILIES
+from tests.transformers.outputs import assert_close
 
 READY = sorted((Path(__file__).parents[2] / "configs" / "recipes").glob("*.yaml"))
 LAYER = ["self_attn.q_proj", "mlp.gate", "mlp.experts.gate_proj", "mlp.experts.down_proj"]
@@ -85,6 +88,12 @@ def test_the_digest_follows_the_meaning(load, encoding):
         ("", "expected keys and values"),
         ("default: !!python/name:os.getcwd", "not valid YAML"),
         ("default: " + "[" * 5000, "not valid YAML"),
+        ("default: 2026-13-45", "not valid YAML: month must be"),
+        ("default: !!bool maybe", "not valid YAML.*maybe"),
+        ("default: " + "9" * 5000, "not valid YAML"),
+        ("a: &a {default: mxfp4}\n<<: [*a, *a]", "cannot merge"),
+        ("default: mxfp4\nmodules: {" + "a" * 257 + ": float}", "at most 256 characters"),
+        ("default: mxfp4\n" + "#" * 256_000, "limit of 256,000 bytes"),
         ('default: mxfp4\nmodules: {"*.qproj": float}', r"'\*.qproj' matches no weight.*self_attn.q_proj"),
         ('default: mxfp4\nmodules: {"*_proj": nvfp4, "*.q_proj": float}', "has no effect"),
     ],
@@ -103,8 +112,60 @@ def test_a_mistyped_name_or_path(name, message):
         load_recipe(name)
 
 
+# For routed experts, other projections, and the embedding and head.
+PROMISED = {
+    "int3-small": ("int3-g64", "int6-g64", "int6-g64"),
+    "int4-attention-8bit": ("int4-g64", "int8-g64", "int8-g64"),
+    "mxfp4-experts-only": ("mxfp4", "float", "float"),
+    "nvfp4-experts-fp8": ("nvfp4", "fp8-channel", "float"),
+}
+BLOCKS = {"mxfp4": 32, "nvfp4": 16}
+
+
+def plainly_rounded(values, scheme):
+    """Round to nearest by the format's definition, in float64, with scales from the blocks' extremes."""
+    if scheme == "fp8-channel":
+        scale = values.abs().amax(1, keepdim=True).clamp(min=1e-30) / 448
+        return (values / scale).to(torch.float8_e4m3fn).double() * scale
+    blocks = values.unflatten(1, (-1, BLOCKS.get(scheme, 64)))
+    if scheme.startswith("int"):
+        low, high = blocks.aminmax(dim=2, keepdim=True)
+        step = ((high - low) / (2 ** int(scheme[3]) - 1)).clamp(min=1e-30)
+        return (((blocks - low) / step).round() * step + low).flatten(1)
+    peak = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    scale = 2 ** (peak.log2().floor() - 2) if scheme == "mxfp4" else peak / 6
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    nearest = torch.bucketize(blocks.abs() / scale, (levels[1:] + levels[:-1]) / 2)
+    return (levels[nearest] * scale * blocks.sign()).flatten(1)
+
+
 @pytest.mark.parametrize("path", READY, ids=lambda path: path.name)
 @pytest.mark.parametrize("family", ["granitemoe", "mixtral"])
-def test_ready_recipes_convert(path, family, tiny, out):
+def test_ready_recipes_give_each_matrix_its_scheme_and_no_more_error(path, family, tiny, out):
     convert(tiny(family), out, path)
-    assert relative_error(logits_of(out), logits_of(tiny(family))) < 0.4
+    before, after = matrices_in(tiny(family)), matrices_in(out)
+    experts, projections, embeddings = PROMISED[path.stem]
+    schemes = {Role.PROJECTION: projections, Role.EMBEDDING: embeddings, Role.ROUTER: "float"}
+    stock = AutoModelForCausalLM.from_pretrained(tiny(family), dtype=torch.float32)
+    assert after.keys() == before.keys()
+    for name, weight in after.items():
+        scheme = experts if ".experts." in name else schemes[role_of(name)]
+        values, found = before[name].dequantize().double(), weight.dequantize().double()
+        plain = values if scheme == "float" else plainly_rounded(values, scheme)
+        assert weight.scheme.name == scheme, name
+        # Scales in bfloat16 or E4M3, and a search that favours some columns, cost a little.
+        assert (found - values).norm() <= 1.1 * (plain - values).norm() + 2**-9 * values.norm(), name
+        assert scheme != "float" or torch.equal(found, values), name
+        matrix_of(stock, FAMILIES[family], name).copy_(found)
+    assert_close(logits_of(out), stock(IDS).logits.detach())
+
+
+def matrix_of(model, family, name):
+    """The part of a stock model's parameter that a stored matrix fills."""
+    parameters = {family.on_disk(key): x.data for key, x in model.named_parameters()}
+    if ".experts." not in name:
+        return parameters[f"{name}.weight"]
+    experts, number, role = name.rsplit(".", 2)
+    if role == "down_proj":
+        return parameters[f"{experts}.down_proj"][int(number)]
+    return parameters[f"{experts}.gate_up_proj"][int(number)].chunk(2)[role == "up_proj"]

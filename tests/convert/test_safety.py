@@ -18,6 +18,8 @@ from qmoe_plugin.convert.planned import PlannedWeight
 from qmoe_plugin.convert.text import CALIBRATION_SAMPLE
 from qmoe_plugin.convert.workspace import workspace
 from tests.convert.folders import files_in, tensors_in
+from tests.faults import FAULTS, after_each_fault
+from tests.tiny.families import small_llama
 
 PLAIN = {"recipe": "int4-g64-zp", "shard_bytes": 100_000}
 CALIBRATED = {"bits": 6, "calibration": CALIBRATION_SAMPLE, "tokens": 128}
@@ -74,6 +76,35 @@ def test_an_interrupted_calibration(source, out, monkeypatch):
         count_rounding(patch, 20, interrupt)
         convert(source, out, **CALIBRATED)
     assert_resumes(source, out, CALIBRATED, monkeypatch)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"recipe": "int8-g64-sym", "options": Options(search=False), "shard_bytes": 30_000},
+        pytest.param(CALIBRATED | {"bits": 10, "tokens": 16}, marks=pytest.mark.slow),
+    ],
+    ids=["plain", "calibrated"],
+)
+def test_a_fault_at_any_step(fault, arguments, tmp_path):
+    source = tmp_path / "source"
+    small_llama(0).save_pretrained(source)
+    (source / "pooling").mkdir()
+    (source / "pooling" / "settings.json").write_text("{}")
+    convert(source, tmp_path / "whole", **arguments)
+    before, whole, finished = files_in(source), files_in(tmp_path / "whole"), []
+    (tmp_path / "empty").mkdir()
+    for folder in after_each_fault(
+        fault, tmp_path / "empty", lambda x: convert(source, x / "out", **arguments), tmp_path
+    ):
+        finished.append((folder / "out").exists())
+        if finished[-1]:
+            assert files_in(folder / "out") == whole
+            shutil.rmtree(folder / "out")
+        convert(source, folder / "out", **arguments)
+        assert files_in(folder / "out") == whole and os.listdir(folder) == ["out"]
+    assert files_in(source) == before and finished.count(False) > 30 and finished[-1]
 
 
 @contextmanager

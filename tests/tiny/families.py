@@ -128,6 +128,15 @@ FAMILIES = {
 }
 
 
+def small_llama(seed):
+    """For tests that load or save a model hundreds of times. Its `eos_token_id` tells the seed."""
+    torch.manual_seed(seed)
+    sizes = dict(vocab_size=64, hidden_size=64, intermediate_size=64, num_attention_heads=2)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+    model.generation_config.eos_token_id = model.config.eos_token_id = 10 + seed
+    return model.bfloat16()
+
+
 def is_router(name):
     return name.endswith((".gate.weight", ".router.weight"))
 

@@ -8,14 +8,20 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from qmoe_kernels import Activation
-from qmoe_plugin.checkpoint.config import read_json
+from qmoe_plugin.checkpoint.config import explained, read_json
 from qmoe_plugin.checkpoint.reader import Checkpoint
 from qmoe_plugin.checkpoint.skeleton.empty import empty_model
-from qmoe_plugin.checkpoint.skeleton.experts import activation_of, fill_in_float, weights_its_input
+from qmoe_plugin.checkpoint.skeleton.experts import (
+    activation_of,
+    fill_in_float,
+    is_experts,
+    weights_its_input,
+)
 from qmoe_plugin.checkpoint.skeleton.floats import read_matrix, read_values
 from qmoe_plugin.checkpoint.skeleton.grafts import DecodedWeight, ExternalLookup, RoutedLlama4, graft
 from qmoe_plugin.checkpoint.skeleton.placement import Placement, place
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredWeight
+from qmoe_plugin.checkpoint.summary import check_fit
 
 
 class Layers(Protocol):
@@ -42,13 +48,17 @@ class Layers(Protocol):
 
 def build_model(
     checkpoint: Checkpoint, layers: Layers, dtype: torch.dtype | None, device: torch.device
-) -> PreTrainedModel:
+) -> tuple[PreTrainedModel, Placement]:
     """The checkpoint's model, in evaluation mode. Nothing is read until every tensor has its place."""
     model = empty_model(checkpoint, dtype)
     placement = place(checkpoint, model)
-    placement.check()
+    check_fit(placement.problems)
     _keep_in_float32(model)
-    _compute_buffers(model, device)
+    with explained("transformers cannot build the model in config.json"):
+        _compute_buffers(model, device)
+    if checkpoint.folder and (path := checkpoint.folder / "generation_config.json").exists():
+        with explained(f"transformers rejects {path}"):
+            model.generation_config = GenerationConfig.from_dict(read_json(path))
     loaded: dict[int, Tensor] = {}
 
     def load(name: str, stored: object, values: Tensor) -> None:
@@ -69,9 +79,7 @@ def build_model(
     for name, experts in placement.experts.items():
         if name not in swapped:
             fill_in_float(model.get_submodule(name), experts, device)
-    if checkpoint.folder and (path := checkpoint.folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_dict(read_json(path))
-    return model.eval()
+    return model.eval(), placement
 
 
 def _keep_in_float32(model: PreTrainedModel) -> None:
@@ -109,7 +117,7 @@ def swap_layers(model: nn.Module, placement: Placement, layers: Layers) -> set[s
     for name, layer in made.items():
         old = model.get_submodule(name)
         layer.train(old.training)
-        if name in placement.experts or type(old) in (nn.Linear, nn.Embedding):
+        if is_replaced(old):
             model.set_submodule(name, layer)
         else:
             del old._parameters["weight"]
@@ -118,6 +126,11 @@ def swap_layers(model: nn.Module, placement: Placement, layers: Layers) -> set[s
             graft(model.get_submodule(name.rpartition(".")[0]), RoutedLlama4)
     _forget_ties(model, placement, made)
     return set(made)
+
+
+def is_replaced(module: nn.Module) -> bool:
+    """Whether swapping puts another module in this one's place. Others keep their own forward."""
+    return is_experts(module) or type(module) in (nn.Linear, nn.Embedding)
 
 
 def _make(old: nn.Module, stored: StoredWeight, layers: Layers) -> nn.Module | None:

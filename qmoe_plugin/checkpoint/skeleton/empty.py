@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 
 from qmoe_kernels import QmoeError
 from qmoe_kernels.tensor import FLOAT_DTYPES
-from qmoe_plugin.checkpoint.config import text_config
+from qmoe_plugin.checkpoint.config import explained, text_config
 from qmoe_plugin.checkpoint.reader import Checkpoint
 
 
@@ -30,6 +30,11 @@ def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Pre
     """No code that comes with the checkpoint is run."""
     config = _read_config(checkpoint)
     dtype = dtype or default_dtype(checkpoint)
+    with explained("transformers cannot build the model in config.json"):
+        return _build(checkpoint, config, dtype)
+
+
+def _build(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     # mlx-lm keeps a multimodal config, but only the language model's tensors.
     if hasattr(config, "vision_config") and not any(re.search("vis(ion|ual)", x) for x in checkpoint.raw):
@@ -52,7 +57,5 @@ def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     # Only from a file does transformers apply its corrections for older configs.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(checkpoint.float_config))
-        try:
+        with explained("transformers rejects config.json"):
             return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # Config classes raise several kinds, with no common base.
-            raise QmoeError(f"transformers rejects config.json: {' '.join(str(error).split())}") from error

@@ -6,18 +6,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from qmoe_kernels import QmoeError
 from qmoe_kernels.tensor import FLOAT_DTYPES
-from qmoe_plugin.checkpoint.config import text_config
 from qmoe_plugin.checkpoint.reader import Checkpoint
 from qmoe_plugin.checkpoint.skeleton.experts import activation_of, is_experts, size_of
 from qmoe_plugin.checkpoint.skeleton.names import Names
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredTensor, StoredWeight
+from qmoe_plugin.checkpoint.unused import is_unused
 
-_UNUSED = (r"\.([kvq]|prob)_(scale|zero_point)$", r"\.kv_scale$", r"rotary_emb\.inv_freq$", r"(^|\.)mtp[._]")
-"""transformers has no quantized KV cache and no multi-token prediction, and computes its own frequencies."""
-
-_LISTED = 6
 _COMPARED_ROWS = 4096
 
 
@@ -26,19 +21,14 @@ class Placement:
     """What a checkpoint holds, by the model's names: a parameter's for `tensors`, else a module's.
 
     Modules whose weights are tied share one `StoredWeight`. `problems` says what would stop the load.
+    `unused` has the stored names of the tensors and experts that the model rightly has no place for.
     """
 
     weights: dict[str, StoredWeight] = field(default_factory=dict)
     experts: dict[str, StoredExperts] = field(default_factory=dict)
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
+    unused: set[str] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)
-
-    def check(self) -> None:
-        if self.problems:
-            more = f"; and {len(self.problems) - _LISTED} more" if len(self.problems) > _LISTED else ""
-            raise QmoeError(
-                f"the checkpoint does not fit its model: {'; '.join(self.problems[:_LISTED])}{more}"
-            )
 
 
 def place(checkpoint: Checkpoint, model: nn.Module) -> Placement:
@@ -62,20 +52,18 @@ class _Placer:
         self.slots = model.state_dict()
         self.unfilled = dict.fromkeys(self.slots)
         self.placement = Placement()
-        config = text_config(checkpoint.config)
-        first, extra = config.get("num_hidden_layers") or 0, config.get("num_nextn_predict_layers") or 0
-        predictors = [rf"\blayers\.{number}\." for number in range(first, first + extra)]
-        declared = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-        self._unused = re.compile("|".join([*_UNUSED, *predictors, *declared]))
+        self._ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
 
-    def _find(self, name: str) -> str | None:
-        slot = self.names.in_model(name, self.slots)
-        if slot is None and not self._unused.search(name):
+    def _set_aside(self, name: str) -> None:
+        """For what has no place in the model."""
+        if is_unused(name, self.checkpoint.config) or any(re.search(x, name) for x in self._ignored):
+            self.placement.unused.add(name)
+        else:
             self.placement.problems.append(f"{name} has no place in {type(self.model).__name__}")
-        return slot
 
     def claim(self, name: str, shape: tuple[int, ...]) -> str | None:
-        if (slot := self._find(name)) is None:
+        if (slot := self.names.in_model(name, self.slots)) is None:
+            self._set_aside(name)
             return None
         if slot not in self.unfilled:
             self.placement.problems.append(f"{name} is a second tensor for {slot}")
@@ -107,8 +95,7 @@ class _Placer:
         slot = next(filter(None, (self.names.in_model(key, self.slots, stacking=True) for key in keys)), None)
         name = (slot or "").rpartition(".")[0]
         if not is_experts(module := self.model.get_submodule(name)):
-            if not self._unused.search(stored.name):
-                self.placement.problems.append(f"{stored.name} has no place in {type(self.model).__name__}")
+            self._set_aside(stored.name)
             return
         self.placement.experts[name] = stored
         for parameter in module._parameters:

@@ -2,8 +2,8 @@
 
 from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.contents import Contents, HeldTensor, HeldWeight
-from qmoe_plugin.checkpoint.writers.files import save_checkpoint
 from qmoe_plugin.checkpoint.writers.formats import choose_writer
+from qmoe_plugin.checkpoint.writers.replacing import replacing
 
 __all__ = [
     "Contents",
@@ -11,5 +11,5 @@ __all__ = [
     "HeldWeight",
     "Writer",
     "choose_writer",
-    "save_checkpoint",
+    "replacing",
 ]

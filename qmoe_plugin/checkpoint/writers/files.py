@@ -2,9 +2,7 @@
 
 import json
 import os
-import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,17 +12,24 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from qmoe_plugin.checkpoint.config import CONFIG, check_count
 from qmoe_plugin.checkpoint.folder import INDEX
 from qmoe_plugin.checkpoint.headers import read_header
 from qmoe_plugin.checkpoint.writers.base import Piece, Writer
-from qmoe_plugin.checkpoint.writers.contents import Contents
-from qmoe_plugin.checkpoint.writers.formats import choose_writer
 
 SHARD_BYTES = 1_000_000_000
-
-_CONFIG = "config.json"
-_SHARD = re.compile(r"(model|extra)(-\d{5}-of-\d{5})?\.safetensors")
+MAX_BYTES = 10**15
 UNFINISHED = ".unfinished"
+
+
+def check_shard_size(nbytes: int) -> None:
+    check_count("the shard size in bytes", nbytes, 1, MAX_BYTES)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file is on disk."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 @contextmanager
@@ -38,8 +43,7 @@ def whole_file(path: Path) -> Iterator[Path]:
         mode = draft.stat().st_mode
         yield draft
         draft.chmod(mode)  # safetensors makes its files private.
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
+        sync(draft)
         draft.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, error.filename or str(path)) from None
@@ -92,10 +96,12 @@ def write_weights(
     writer: Writer,
     shard_bytes: int = SHARD_BYTES,
     advance: Callable[[int], object] = lambda nbytes: None,
+    indexed: bool = False,
 ) -> None:
-    """Write the shards that `folder` lacks, one at a time, and then the index.
+    """Write the shards that `folder` lacks, one at a time, and then the index if there are several.
 
-    Whatever `folder` holds must come from an earlier call with the same arguments.
+    Whatever `folder` holds must come from an earlier call with the same arguments. `indexed` gives a
+    single shard an index too, which tells it from other safetensors files.
     """
     shards, homes, total = plan_shards(writer.pieces(), shard_bytes), {}, 0
     for name, pieces in shards.items():
@@ -105,14 +111,14 @@ def write_weights(
             _write_shard(folder / name, pieces, writer.framework, advance)
         for key, tensor in read_header(folder / name).tensors.items():
             homes[key], total = name, total + tensor.nbytes
-    if len(shards) > 1:
+    if indexed or len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(homes.items()))}
         write_text(folder / INDEX, json.dumps(index, indent=2) + "\n")
 
 
 def write_config(folder: Path, writer: Writer) -> None:
     """Write this last: no reader takes a folder without it for a checkpoint."""
-    write_text(folder / _CONFIG, json.dumps(writer.config(), indent=2) + "\n")
+    write_text(folder / CONFIG, json.dumps(writer.config(), indent=2) + "\n")
 
 
 def _write_shard(path: Path, pieces: list[Piece], framework: str, advance: Callable[[int], object]) -> None:
@@ -121,26 +127,3 @@ def _write_shard(path: Path, pieces: list[Piece], framework: str, advance: Calla
         tensors.update(piece.read())
         advance(piece.nbytes)
     write_tensors(path, tensors, framework)
-
-
-def save_checkpoint(
-    folder: str | os.PathLike[str],
-    contents: Contents,
-    format: str | None = None,
-    shard_bytes: int = SHARD_BYTES,
-) -> str:
-    """Save as `save_pretrained` does: the folder's weights and config are replaced, and other files stay.
-
-    Nothing is replaced until everything is written. Gives the name of the format.
-    """
-    writer, folder = choose_writer(contents, format), Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
-        write_weights(Path(scratch), writer, shard_bytes)
-        write_config(Path(scratch), writer)
-        for path in sorted(folder.iterdir(), key=lambda path: path.name != _CONFIG):
-            if path.name in (_CONFIG, INDEX) or _SHARD.fullmatch(path.name):
-                path.unlink()
-        for path in sorted(Path(scratch).iterdir(), key=lambda path: path.name == _CONFIG):
-            path.rename(folder / path.name)
-    return writer.name

@@ -61,7 +61,7 @@ class MlxWriter(Writer):
     def pieces(self) -> list[Piece]:
         # mlx-lm refuses tensors that it has no use for, and reads only the files named model*.
         return [
-            replace(piece, file="extra") if mlx_models.is_unused(piece.name, self.contents.config) else piece
+            replace(piece, file="extra") if mlx_models.is_extra(piece.name, self.contents.config) else piece
             for piece in super().pieces()
         ]
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from qmoe_plugin.checkpoint.config import Config, text_config
 from qmoe_plugin.checkpoint.dialects.mlx_models import shifted_norms
 from qmoe_plugin.checkpoint.roles import Role, is_head, role_of
+from qmoe_plugin.checkpoint.unused import is_unused
 
 _KEEP_THEIR_EXPERTS_NAME = ("gpt_oss", "llama4", "afmoe", "dots1")
 _UNGATED_NAMES = {"up_proj": "fc1", "down_proj": "fc2"}
@@ -29,10 +30,9 @@ def refusal(module: str, config: Config) -> str | None:
     return None
 
 
-def is_unused(name: str, config: Config) -> bool:
-    """KV-cache scales, a multi-token-prediction head, or a second copy of a tied head."""
-    tied = is_head(name) and bool(text_config(config).get("tie_word_embeddings"))
-    return tied or name.startswith("mtp.") or name.endswith((".k_scale", ".v_scale", ".q_scale"))
+def is_extra(name: str, config: Config) -> bool:
+    """Whether mlx-lm has no use for a tensor, as for a second copy of a tied head."""
+    return is_unused(name, config) or (is_head(name) and bool(text_config(config).get("tie_word_embeddings")))
 
 
 def rearranged(name: str, tensor: Tensor, config: Config, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,14 @@
+"""The tensors that only serving engines use. They are no part of a transformers or mlx-lm model."""
+
+import re
+
+from qmoe_plugin.checkpoint.config import Config, text_config
+
+_UNUSED = re.compile(r"\.([kvq]|prob)_(scale|zero_point)$|\.kv_scale$|rotary_emb\.inv_freq$|(^|\.)mtp[._]")
+
+
+def is_unused(name: str, config: Config) -> bool:
+    """Whether this is a KV-cache scale, a rotary table or part of a multi-token-prediction head."""
+    config, layer = text_config(config), re.search(r"\blayers\.(\d+)\.", name)
+    first, extra = config.get("num_hidden_layers") or 0, config.get("num_nextn_predict_layers") or 0
+    return bool(_UNUSED.search(name) or (layer and extra and first <= int(layer[1]) < first + extra))

@@ -1,0 +1,186 @@
+"""Saving loses nothing: not the checkpoint that it replaces, nor tensors that the model does not use."""
+
+import errno
+import json
+import os
+import pickle
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import qmoe_plugin as qmoe
+from qmoe_kernels import QmoeError
+from qmoe_plugin.checkpoint import open_checkpoint
+from tests.checkpoint.published import all_matrices
+from tests.convert.folders import config_in, tensors_in
+from tests.faults import FAULTS, after_each_fault
+from tests.tiny.families import small_llama
+from tests.transformers.outputs import assert_matches
+
+
+def shown(folder):
+    """What any reader finds."""
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(("old_size", "new_size"), [("1GB", "20KB"), ("40KB", "1GB"), ("40KB", "20KB")])
+def test_a_fault_at_any_step_leaves_one_whole_checkpoint(fault, old_size, new_size, tmp_path):
+    small_llama(0).save_pretrained(tmp_path / "old", max_shard_size=old_size)
+    (tmp_path / "old" / "notes.txt").write_text("mine")
+    model = qmoe.quantize_model(small_llama(1), "int4-g64-sym")
+
+    def save(folder):
+        model.save_pretrained(folder, max_shard_size=new_size)
+
+    save(tmp_path / "new")
+    (tmp_path / "new" / "notes.txt").write_text("mine")
+    wholes = [(shown(tmp_path / x), open_checkpoint(tmp_path / x).digest) for x in ("old", "new")]
+    found = []
+    for folder in after_each_fault(fault, tmp_path / "old", save, tmp_path):
+        found.append(wholes.index((shown(folder), open_checkpoint(folder).digest)))
+        if fault != "interrupt":
+            save(folder)
+            assert shown(folder) == wholes[1][0]
+        assert all(path.is_file() and not path.is_symlink() for path in folder.iterdir())
+    assert found == sorted(found) and found.count(0) > 20 and found.count(1) > 5
+
+
+def test_stock_transformers_opens_whatever_a_kill_leaves(tmp_path):
+    old, new = small_llama(0), small_llama(1)
+    old.save_pretrained(tmp_path / "old")
+    new.save_pretrained(tmp_path / "new")
+    model, ages = qmoe.from_pretrained(tmp_path / "new"), set()
+    for folder in after_each_fault(
+        "kill", tmp_path / "old", lambda x: model.save_pretrained(x, max_shard_size="40KB"), tmp_path
+    ):
+        opened = transformers.LlamaForCausalLM.from_pretrained(folder)
+        ages.add(age := opened.config.eos_token_id - 10)
+        torch.testing.assert_close(opened.state_dict(), (old, new)[age].state_dict(), rtol=0, atol=0)
+    assert ages == {0, 1}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_first_save_is_whole_or_has_no_config(fault, tmp_path):
+    model = qmoe.quantize_model(small_llama(1), "int4-g64")
+    model.save_pretrained(tmp_path / "whole")
+    (tmp_path / "empty").mkdir()
+    for folder in after_each_fault(fault, tmp_path / "empty", model.save_pretrained, tmp_path):
+        assert "config.json" not in shown(folder) or shown(folder) == shown(tmp_path / "whole")
+
+
+def test_the_old_weights_go_whatever_their_names_and_other_files_stay(tmp_path, monkeypatch):
+    folder, shard = tmp_path / "model", "model.safetensors-00001-of-00001.safetensors"
+    small_llama(0).save_pretrained(folder)
+    index = {"weight_map": dict.fromkeys(tensors_in(folder), shard)}
+    (folder / "model.safetensors").rename(folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "config.json").rename(tmp_path / "blob")
+    (folder / "config.json").symlink_to("../blob")
+    for name in ("hf_quant_config.json", "adapter_model.safetensors"):
+        (folder / name).write_text("{}")
+    before = (tmp_path / "blob").read_bytes()
+    monkeypatch.chdir(folder)
+    qmoe.quantize_model(small_llama(1), "int4-g64").save_pretrained(".")
+    expected = ["adapter_model.safetensors", "config.json", "generation_config.json", "model.safetensors"]
+    expected.append("model.safetensors.index.json")
+    assert sorted(os.listdir()) == expected and (tmp_path / "blob").read_bytes() == before
+
+
+def test_without_links_a_checkpoint_is_saved_but_not_replaced(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(os, "symlink", refuse)
+    qmoe.quantize_model(small_llama(0), "int4-g64").save_pretrained(tmp_path)
+    before = shown(tmp_path)
+    with pytest.raises(QmoeError, match="save to a new folder"):
+        qmoe.quantize_model(small_llama(1), "int4-g64").save_pretrained(tmp_path)
+    assert shown(tmp_path) == before and len(os.listdir(tmp_path)) == 3
+
+
+def test_saves_to_one_folder_take_turns(tmp_path):
+    models = [qmoe.quantize_model(small_llama(seed), "int4-g64") for seed in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda model: model.save_pretrained(tmp_path / "shared"), models))
+    models[config_in(tmp_path / "shared")["eos_token_id"] - 10].save_pretrained(tmp_path / "alone")
+    assert shown(tmp_path / "shared") == shown(tmp_path / "alone")
+
+
+@pytest.fixture
+def with_unused(tiny, tmp_path):
+    """GLM-4 MoE with a prediction layer, a prediction head and KV-cache scales."""
+
+    def make(dialect):
+        folder = shutil.copytree(tiny("glm4_moe", dialect), tmp_path / "model")
+        tensors = load_file(tiny("glm4_moe", dialect) / "model.safetensors")
+        extra = {
+            k.replace("layers.1.", "layers.2."): x.clone() for k, x in tensors.items() if "layers.1." in k
+        }
+        extra |= {f"model.layers.0.self_attn.{x}_scale": torch.rand(()) for x in ("k", "v", "prob")}
+        extra["mtp.fc.weight"] = torch.randn(8, 8).bfloat16()
+        save_file(tensors | extra, folder / "model.safetensors", {"format": "pt"})
+        (folder / "config.json").write_text(json.dumps(config_in(folder) | {"num_nextn_predict_layers": 1}))
+        return folder
+
+    return make
+
+
+def unused_in(folder):
+    checkpoint = open_checkpoint(folder)
+    values = {name: weight.read().dequantize() for name, weight in all_matrices(checkpoint).items()}
+    values |= {name: tensor.read() for name, tensor in checkpoint.tensors.items()}
+    return {k: x for k, x in values.items() if "layers.2." in k or "mtp" in k or k.endswith("_scale")}
+
+
+def stock(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "load"),
+    [
+        ("fp8-block", qmoe.from_pretrained),
+        ("fp8-block", lambda folder: pickle.loads(pickle.dumps(qmoe.from_pretrained(folder)))),
+        ("float", qmoe.from_pretrained),
+        ("float", lambda folder: qmoe.from_pretrained(folder, "int4-g64")),
+        ("float", lambda folder: qmoe.quantize_model(qmoe.from_pretrained(folder), "nvfp4")),
+        ("float", lambda folder: qmoe.quantize_model(stock(folder), "nvfp4")),
+    ],
+)
+def test_unused_tensors_are_saved_too(dialect, load, with_unused, tmp_path):
+    folder = with_unused(dialect)
+    before, model = unused_in(folder), load(folder)
+    assert len(before) > 25
+    model.save_pretrained(folder)
+    torch.testing.assert_close(unused_in(folder), before, rtol=0, atol=0)
+    shutil.rmtree(folder)
+    model.save_pretrained(folder)
+    torch.testing.assert_close(unused_in(folder), before, rtol=0, atol=0)
+    assert qmoe.from_pretrained(folder).config.num_nextn_predict_layers == 1
+
+
+def test_the_kv_caches_scheme_is_saved_too(tiny, tmp_path):
+    qmoe.from_pretrained(tiny("mixtral"), "nvfp4").save_pretrained(tmp_path)
+    config, scheme = config_in(tmp_path), {"num_bits": 8, "type": "float", "strategy": "tensor"}
+    config["quantization_config"]["kv_cache_scheme"] = scheme
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    qmoe.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert config_in(tmp_path)["quantization_config"]["kv_cache_scheme"] == scheme
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "granitemoe", "nemotron_h"])
+def test_a_float_model_is_saved_as_transformers_saves_it(family, tiny, tmp_path):
+    qmoe.from_pretrained(tiny(family), dtype="float32").save_pretrained(tmp_path)
+    assert_matches(stock(tmp_path), tiny(family))
+
+
+@pytest.mark.parametrize("size", [0, -1, "much", "5 parsecs", None, 10**30])
+def test_a_bad_shard_size(size, tmp_path):
+    with pytest.raises(QmoeError, match=r"shard.size"):
+        qmoe.quantize_model(small_llama(0), "int4-g64").save_pretrained(tmp_path, max_shard_size=size)
