@@ -17,6 +17,7 @@ from qmoe_plugin.checkpoint.experts import describe_experts, split_experts
 from qmoe_plugin.checkpoint.folder import read_headers
 from qmoe_plugin.checkpoint.headers import Header
 from qmoe_plugin.checkpoint.hub import HubRepository
+from qmoe_plugin.checkpoint.mimo import split_fused_qkv
 from qmoe_plugin.checkpoint.modules import group_modules
 from qmoe_plugin.checkpoint.raw import RawTensor
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredTensor, StoredWeight
@@ -101,7 +102,8 @@ def _describe(folder: Path | None, config: Config, header: Header) -> Checkpoint
     checkpoint = Checkpoint(folder, config, dialect.name, header.tensors)
     modules = group_modules((dialect.rename(name), tensor) for name, tensor in header.tensors.items())
     modules, restored_weights = dialect.restore(modules)
-    checkpoint.weights.update(restored_weights)
+    modules, split_weights = split_fused_qkv(modules, dialect, config)
+    checkpoint.weights.update(restored_weights | split_weights)
     blocks, modules = split_experts(modules)
     for block in blocks:
         checkpoint.experts[block.name] = describe_experts(block, dialect.describe_expert, config)
