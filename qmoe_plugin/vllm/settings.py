@@ -69,6 +69,7 @@ def check_features(vllm_config: Any) -> None:
             offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
         ),
         "weight transfer (--weight-transfer-config)": vllm_config.weight_transfer_config is not None,
+        "zaya_fp8_lm_head": vllm_config.additional_config.get("zaya_fp8_lm_head"),
         "vLLM's online quantization (--quantization-config)": (
             vllm_config.model_config.quantization_config is not None
         ),

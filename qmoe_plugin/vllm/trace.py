@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qmoe_kernels import QmoeError
+from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint import Checkpoint
 from qmoe_plugin.vllm.placeholder import Matrices, Placeholder, rearranged
 from qmoe_plugin.vllm.slots import Slot, Write
@@ -87,6 +88,13 @@ class Trace(TorchDispatchMode):
         target = args[0] if func._schema.is_mutable and isinstance(args[0], Tensor) else None
         if isinstance(target, Placeholder):
             raise NotImplementedError(f"the model changes a loaded weight in place, by {func}")
+        if any(isinstance(operand, Placeholder) for operand in args) and (
+            func is torch.ops.aten.view.dtype or (target is not None and target.dtype not in FLOAT_DTYPES)
+        ):
+            raise QmoeError(
+                f"{next(reversed(self.shapes))}: vLLM's model takes this weight as codes for a kernel of its "
+                "own, which qmoe does not support"
+            )
         if target is not None:
             if (slot := self._slots.get(storage_of(target))) is not None:
                 if func is torch.ops.aten.copy_.default and args[1].shape != target.shape:
