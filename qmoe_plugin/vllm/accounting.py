@@ -67,6 +67,16 @@ def _check_experts(layer: Any, stored: StoredExperts) -> None:
             raise QmoeError(f"{projection.name}: the model expects {'a' if moe.has_bias else 'no'} bias")
 
 
+def plain_parameters(model: nn.Module, slots: Sequence[Slot]) -> dict[str, nn.Parameter]:
+    """Those that the model's `load_weights` fills by itself."""
+    matrices = {id(layer.weight) for slot in slots for layer in slot.layers if hasattr(layer, "weight")}
+    return {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if ".quantized." not in name and id(parameter) not in matrices
+    }
+
+
 def check_nothing_missing(model: nn.Module, slots: Sequence[Slot], trace: Trace) -> None:
     packed = getattr(model, "packed_modules_mapping", {})
 
@@ -79,9 +89,8 @@ def check_nothing_missing(model: nn.Module, slots: Sequence[Slot], trace: Trace)
         if gap := slot.missing_rows():
             rows = "" if len(gap) == len(slot.parameter) else f"rows {gap.start} to {gap.stop - 1} of "
             refuse(f"{slot.name}.weight", slot.name, rows)
-    matrices = {id(layer.weight) for slot in slots for layer in slot.layers if hasattr(layer, "weight")}
-    for name, parameter in model.named_parameters():
-        if ".quantized." in name or id(parameter) in matrices or isinstance(parameter, KVCacheScaleParameter):
+    for name, parameter in plain_parameters(model, slots).items():
+        if isinstance(parameter, KVCacheScaleParameter):
             continue
         written = trace.written[storage_of(parameter)]
         if written < parameter.numel() and (written or name not in trace.reported):

@@ -52,6 +52,17 @@ class QmoeConfig(QuantizationConfig):
             get_scheme(user_quant.removeprefix(PREFIX))
         return None
 
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        """The only hook that runs while vLLM makes an engine's config."""
+        from vllm.config import VllmConfig
+
+        from qmoe_plugin.vllm.board import ask_for_scheduler, calling
+
+        if (vllm_config := calling(VllmConfig)) is not None:
+            ask_for_scheduler(vllm_config)
+
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         from vllm.config import get_current_vllm_config_or_none
         from vllm.model_executor.layers.attention import Attention, MLAAttention

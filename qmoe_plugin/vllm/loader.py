@@ -2,7 +2,9 @@
 
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,17 +18,31 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from qmoe_kernels import QmoeError
 from qmoe_kernels.backend import default_backend
-from qmoe_plugin.checkpoint import Checkpoint, checkpoint_from_tensors, open_checkpoint
+from qmoe_plugin.checkpoint import Checkpoint, StoredExperts, checkpoint_from_tensors, open_checkpoint
+from qmoe_plugin.checkpoint.config import without_quantization
 from qmoe_plugin.convert.build import Builder
 from qmoe_plugin.vllm import accounting, report, settings
 from qmoe_plugin.vllm.config import NAMES
 from qmoe_plugin.vllm.experts import QmoeMoEMethod, activation_of
+from qmoe_plugin.vllm.guard import WeightGuard, on_every_rank
 from qmoe_plugin.vllm.install import install, layout_of
+from qmoe_plugin.vllm.reloading import check_same_formats, check_same_model, expert_formats
 from qmoe_plugin.vllm.slots import find_slots
 from qmoe_plugin.vllm.trace import Trace
 from qmoe_plugin.vllm.warm_up import warm_up
 
 logger = init_logger("vllm.qmoe")
+
+
+@dataclass
+class Plan:
+    """Where each matrix of a checkpoint goes. None has been read."""
+
+    checkpoint: Checkpoint
+    builder: Builder
+    trace: Trace
+    experts: list[tuple[Any, StoredExperts]]
+    formats: dict[str, str]
 
 
 class ModelWeights:
@@ -43,9 +59,62 @@ class ModelWeights:
         self.experts = [
             m for m in model.modules() if isinstance(getattr(m, "quant_method", None), QmoeMoEMethod)
         ]
+        self.guard: WeightGuard | None = None
         self._load_weights = model.load_weights
 
-    def load(self, checkpoint: Checkpoint) -> set[str]:
+    def load(self, checkpoint: Checkpoint) -> None:
+        """The first load. From then on, vLLM's reloads come to `reload`, and its own restoring is off."""
+        plan = self._plan(checkpoint)
+        self._write(plan)
+        self._remember(plan)
+        # The target checks every token of a draft, whatever the draft's weights are.
+        if self.model_config.runner_type != "draft":
+            self.guard = WeightGuard(self.model, self.vllm_config)
+        self.model.load_weights = self._reload_tensors
+        for module in self.model.modules():
+            module._skip_layerwise_reload = True
+
+    def reload(self, open_new: Callable[[], Checkpoint]) -> set[str]:
+        """No rank changes a matrix until every rank has accepted the headers."""
+        changed = False
+        try:
+            with set_current_vllm_config(self.vllm_config):
+                with self._undoing_on_failure(), on_every_rank():
+                    checkpoint = open_new()
+                    check_same_model(without_quantization(self._config), checkpoint.float_config)
+                    plan = self._plan(checkpoint)
+                    check_same_formats(self._formats, plan.formats)
+                changed = True
+                with on_every_rank():
+                    self._write(plan)
+        except BaseException:
+            if self.guard is not None:
+                self.guard.reload_failed(changed)
+            # vLLM has already noted the new path, as the one to reload when it is given none.
+            self.model_config.model, self.model_config.revision = self._source
+            raise
+        self._remember(plan)
+        return plan.trace.reported
+
+    def _reload_tensors(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        copies = ((name, tensor.to("cpu", copy=True)) for name, tensor in weights)
+        return self.reload(lambda: checkpoint_from_tensors(self._config, dict(copies)))
+
+    @contextmanager
+    def _undoing_on_failure(self) -> Iterator[None]:
+        """Planning runs the model's `load_weights`, which writes norms and biases as it goes."""
+        small = [*accounting.plain_parameters(self.model, self.slots).values(), *self.model.buffers()]
+        saved = [(tensor.data, tensor.data.to("cpu", copy=True)) for tensor in small if not tensor.is_meta]
+        try:
+            yield
+        except BaseException:
+            with torch.inference_mode():
+                for tensor, values in saved:
+                    if not torch.equal(tensor.cpu(), values):
+                        tensor.copy_(values)
+            raise
+
+    def _plan(self, checkpoint: Checkpoint) -> Plan:
         options = settings.read_options(self.vllm_config)
         schemes = settings.choose_schemes(checkpoint, self.model_config.quantization, options)
         dtype = self.model_config.dtype
@@ -61,12 +130,18 @@ class ModelWeights:
             unused = checkpoint.experts.keys() - {stored.name for _, stored in experts}
             accounting.check_nothing_left(trace, unused, self.vllm_config)
 
+        formats = {slot.name: slot.format(trace.matrices, builder) for slot in self.slots}
+        for layer, stored in experts:
+            formats |= {f"{layer.layer_name}.{k}": v for k, v in expert_formats(stored, builder).items()}
+        return Plan(checkpoint, builder, trace, experts, formats)
+
+    def _write(self, plan: Plan) -> None:
         # Largest first: a float embedding is read while little else is in memory.
         for slot in sorted(self.slots, key=lambda slot: -slot.parameter.numel()):
-            slot.fill(trace.matrices, builder)
-        for layer, stored in experts:
+            slot.fill(plan.trace.matrices, plan.builder)
+        for layer, stored in plan.experts:
             moe, places = layer.moe_config, layer.expert_map
-            module = builder.experts(
+            module = plan.builder.experts(
                 stored,
                 activation_of(moe),
                 layer.apply_router_weight_on_input,
@@ -76,7 +151,6 @@ class ModelWeights:
             )
             install(layer, module, stored.name)
         self._finish()
-        return trace.reported
 
     def _finish(self) -> None:
         with set_default_torch_dtype(self.model_config.dtype):
@@ -85,17 +159,10 @@ class ModelWeights:
                     method.process_weights_after_loading(module)
             finalize_model_weights(self.model, self.device)
 
-    def take_over_reloading(self, config: dict[str, Any]) -> None:
-        """Tensors that vLLM streams into the running model come here too, and its own restoring is off."""
-
-        def load_weights(weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-            tensors = {name: tensor.to("cpu", copy=True) for name, tensor in weights}
-            with set_current_vllm_config(self.vllm_config):
-                return self.load(checkpoint_from_tensors(config, tensors))
-
-        self.model.load_weights = load_weights
-        for module in self.model.modules():
-            module._skip_layerwise_reload = True
+    def _remember(self, plan: Plan) -> None:
+        """Keep what the next checkpoint is held against."""
+        self._config, self._formats = plan.checkpoint.config, plan.formats
+        self._source = self.model_config.model, self.model_config.revision
 
 
 class QmoeLoader(model_loader.DefaultModelLoader):
@@ -121,7 +188,6 @@ class QmoeLoader(model_loader.DefaultModelLoader):
         self._weights = ModelWeights(model, vllm_config, model_config, device)
         with set_current_vllm_config(vllm_config):
             self._weights.load(checkpoint)
-        self._weights.take_over_reloading(checkpoint.config)
         settings.extend_compile_key(vllm_config, layout_of(model))
         warm_up(model, model_config.dtype)
         for line in report.describe(model, model_config.dtype):
@@ -134,8 +200,12 @@ class QmoeLoader(model_loader.DefaultModelLoader):
             return super().reload_model(vllm_config, model_config, model, **kwargs)
         if self._weights is None:
             raise QmoeError("weights can be reloaded only through the loader that first loaded them")
-        with set_current_vllm_config(vllm_config):
-            self._weights.load(self._open(model_config))
+        self._weights.model_config = model_config
+        self._weights.reload(lambda: self._open(model_config))
+
+    def on_sleep(self, level: int) -> None:
+        if self._weights is not None and self._weights.guard is not None:
+            self._weights.guard.on_sleep(level)
 
 
 @functools.cache

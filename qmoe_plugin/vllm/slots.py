@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,13 +12,14 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.platforms import current_platform
 
-from qmoe_kernels import QmoeError, QuantizedTensor
+from qmoe_kernels import QuantizedTensor
 from qmoe_layers import QuantEmbedding, QuantLinear
 from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.convert.build import Builder
 from qmoe_plugin.vllm.install import install
 from qmoe_plugin.vllm.linear import QmoeLinearMethod, QmoeRouterMethod
 from qmoe_plugin.vllm.placeholder import Matrices, Piece, Placeholder
+from qmoe_plugin.vllm.reloading import format_of
 
 
 @dataclass(frozen=True)
@@ -71,17 +73,26 @@ class Slot:
             reached = max(reached, run.stop)
         return range(reached, height) if reached < height else None
 
+    def format(self, matrices: Matrices, builder: Builder) -> str:
+        """What `fill` would make, from the headers alone."""
+        pieces = self._quantized_pieces(matrices, builder)
+        runs = groupby(pieces, lambda piece: format_of(piece.stored, builder))
+        return (
+            " and ".join(f"{sum(len(p.rows) for p in run)} rows of {kind}" for kind, run in runs) or "float"
+        )
+
     def fill(self, matrices: Matrices, builder: Builder) -> None:
         """Read what the model wrote here, keeping it quantized wherever the layer can run that."""
-        pieces = self._pieces(matrices) if all(map(_runs_method, self.layers)) else None
-        quantized = pieces and not all(builder.scheme_of(piece.stored).is_float for piece in pieces)
-        if (self._floats is not None) if quantized else hasattr(self.layers[0], "quantized"):
-            raise QmoeError(f"{self.name}: reloading cannot change a weight between float and quantized")
-        if pieces and quantized:
+        if pieces := self._quantized_pieces(matrices, builder):
             self._fill_quantized([piece.read(builder) for piece in pieces], builder)
         else:
             self._fill_floats(matrices, builder.device)
         self.writes = []
+
+    def _quantized_pieces(self, matrices: Matrices, builder: Builder) -> list[Piece]:
+        """Empty for a weight that runs in float."""
+        pieces = (self._pieces(matrices) if all(map(_runs_method, self.layers)) else None) or []
+        return [] if all(builder.scheme_of(piece.stored).is_float for piece in pieces) else pieces
 
     def _pieces(self, matrices: Matrices) -> list[Piece] | None:
         height, width = self.parameter.shape

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.host.models import (
     EOS,
@@ -145,5 +146,18 @@ def test_sleep_and_reload(llm, model, tmp_path):
     for weights, expected in ((tmp_path, other), (llm.model_config.model, model)):
         llm.sleep(level=2)
         llm.wake_up()
+        with pytest.raises(ValueError, match="weights are incomplete"):
+            complete(llm)
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(weights)})
         assert_serves(llm, expected)
+
+
+def test_a_failed_reload_stops_serving_until_a_good_one(llm, model, folder, tmp_path):
+    tensors = load_file(folder / "model.safetensors") | {"model.norm.weight": torch.ones(3)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(Exception, match=r"\[3\]"):
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path)})
+    with pytest.raises(ValueError, match="weights are incomplete"):
+        complete(llm)
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+    assert_serves(llm, model)

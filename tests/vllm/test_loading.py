@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
 from unittest.mock import patch
 
@@ -10,8 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from qmoe_kernels import QmoeError
 from qmoe_kernels.shards import stack
 from qmoe_plugin.checkpoint import open_checkpoint
+from qmoe_plugin.vllm.board import Board
 from tests.kernels.oracle import assert_near, moe, routing
 from tests.tiny import write_tiny
 from tests.vllm.engine import PROCESSES
@@ -31,7 +34,8 @@ def load_model(folder, look, options):
         # The platform's checks are about running a model, which nothing here does.
         with patch.object(type(current_platform), "check_and_update_config"):
             config = EngineArgs(model=str(folder), **options).create_engine_config()
-        with set_current_vllm_config(config):
+        # Given BF16 instructions, vLLM would repack convolutions with an op that its CUDA wheel lacks.
+        with set_current_vllm_config(config), patch("torch.cpu._is_avx512_bf16_supported", lambda: False):
             init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, "gloo")
             ensure_model_parallel_initialized(1, 1)
             return look(get_model(vllm_config=config), config)
@@ -44,9 +48,14 @@ def nothing(model, config):
 
 
 @pytest.fixture(scope="module")
-def load():
+def pool():
     with ProcessPoolExecutor(1, PROCESSES) as pool:
-        yield lambda folder, look=nothing, **options: pool.submit(load_model, folder, look, options).result()
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def load(pool):
+    return lambda folder, look=nothing, **options: pool.submit(load_model, folder, look, options).result()
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +129,7 @@ def test_damage_is_named(load, tiny, damage):
         ("float", {"quantization": "qmoe-nvfp4", "additional_config": {"qmoe": {"recipe": "mxfp4"}}}, "both"),
         ("float", {"enable_lora": True}, "LoRA"),
         ("float", {"cpu_offload_gb": 1}, "offloading"),
+        ("float", {"additional_config": {"zaya_fp8_lm_head": True}}, "zaya_fp8_lm_head"),
         ("float", {"load_format": "dummy"}, "--load-format dummy"),
     ],
 )
@@ -230,6 +240,59 @@ def traced_once(model, config):
 
 def test_one_traced_graph_serves_every_token_count(load, tiny):
     assert load(tiny("granitemoe", "mlx"), traced_once) == ([True] * 3, 1)
+
+
+def refusals_without_a_scheduler(model, config):
+    """What a GPU's model runner meets: the loader's hooks, and logits that are computed outside of graphs."""
+    from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
+    from vllm.model_executor.model_loader.reload.inplace import reload_weights
+
+    def refuses():
+        try:
+            model.compute_logits(torch.ones(1, 192, dtype=torch.bfloat16))
+        except QmoeError as error:
+            return "incomplete" in str(error)
+        return False
+
+    packed = [(name, parameter.clone()) for name, parameter in model.named_parameters()]
+    loader, seen = get_bound_model_loader(model), {"scheduler": config.scheduler_config.scheduler_cls}
+    for event, happen in {
+        "level 1": lambda: loader.on_sleep(1),
+        "level 2": lambda: loader.on_sleep(2),
+        "reloaded": lambda: reload_weights(config, model, None, None, True),
+        "bad packed tensor": lambda: reload_weights(config, model, [packed[0], ("no", None)], None, False),
+        "packed tensors": lambda: reload_weights(config, model, packed, None, False),
+    }.items():
+        with suppress(AttributeError), torch.no_grad():
+            happen()
+        seen[event] = refuses()
+    Board.of(config).remove()
+    return seen
+
+
+def test_incomplete_weights_give_no_logits_on_any_platform(load, tiny):
+    seen = load(tiny("qwen3_moe", "mxfp8"), refusals_without_a_scheduler, dtype="bfloat16")
+    assert seen.pop("scheduler").startswith("qmoe_plugin.vllm.scheduler.")
+    assert [event for event, refused in seen.items() if refused] == ["level 2", "bad packed tensor"]
+
+
+def trace_into_codes(folder, as_bytes):
+    from qmoe_plugin.vllm.trace import Trace
+
+    def load_weights(weights):
+        for name, weight in weights:
+            if name == K and as_bytes:
+                weight.view(torch.uint8)
+            elif name == K:
+                torch.empty(weight.shape, dtype=torch.float8_e4m3fn).copy_(weight)
+
+    Trace(open_checkpoint(folder), [], torch.bfloat16).run(load_weights)
+
+
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_a_model_that_takes_codes_itself_is_refused(pool, tiny, as_bytes):
+    with pytest.raises(QmoeError, match=r"1\.self_attn\.k_proj\.weight: .* as codes"):
+        pool.submit(trace_into_codes, tiny("qwen3_moe", "mxfp8"), as_bytes).result()
 
 
 def method(model, config):

@@ -10,6 +10,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from qmoe_kernels.errors import QmoeError
+from qmoe_plugin.vllm.board import INCOMPLETE, Board, ask_for_scheduler, calling
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -103,6 +104,18 @@ class HostPlatform(CpuPlatform):
             raise unsupported(f"vLLM's own {quant} kernels", "Pass --quantization qmoe.")
 
     @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        """`LLM.generate` drops the scheduler's message, and leaves only an empty output."""
+        from vllm.v1.engine.llm_engine import LLMEngine
+
+        if (
+            (engine := calling(LLMEngine))
+            and (board := Board.of(engine.vllm_config))
+            and board.is_incomplete()
+        ):
+            raise QmoeError(INCOMPLETE)
+
+    @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         """vLLM starts fresh processes to keep CUDA out of its forks. Here that only wastes an import."""
         if parser is None:
@@ -135,6 +148,8 @@ class HostPlatform(CpuPlatform):
             parallel.distributed_executor_backend = "mp"
         if parallel.all2all_backend not in ("naive", "allgather_reducescatter"):
             raise unsupported(f"the all-to-all backend {parallel.all2all_backend}")
+
+        ask_for_scheduler(vllm_config)
 
         if envs.VLLM_BATCH_INVARIANT:
             raise unsupported("VLLM_BATCH_INVARIANT, which replaces torch's ops with GPU kernels")

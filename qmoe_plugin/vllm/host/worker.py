@@ -16,6 +16,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from qmoe_kernels.errors import QmoeError
+from qmoe_plugin.vllm.guard import WeightGuard
 
 from . import memory, ops
 from .platform import logger
@@ -60,6 +61,12 @@ class HostWorker(Worker):
         )
         set_random_seed(self.model_config.seed)
         self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
+
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        model = self.model_runner.get_model()
+        # A float model comes from vLLM's own loader.
+        self._guard = getattr(model, "weight_guard", None) or WeightGuard(model, self.vllm_config)
 
     def determine_available_memory(self) -> int:
         free = get_available_memory() // self._local_ranks
@@ -114,10 +121,15 @@ class HostWorker(Worker):
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         if self._replayer is not None:
             self._replayer.recordings.clear()
-        super().reload_weights(*args, **kwargs)
+        try:
+            super().reload_weights(*args, **kwargs)
+        except BaseException:
+            self._guard.reload_failed()
+            raise
 
     def sleep(self, level: int = 1) -> None:
         """Level 1 would move the weights to host memory, where they are already."""
+        self._guard.on_sleep(level)
         self.discard(("kv_cache", "weights") if level == 2 else ("kv_cache",))
 
     def discard(self, tags: tuple[str, ...]) -> None:

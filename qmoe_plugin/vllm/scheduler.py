@@ -1,0 +1,63 @@
+"""vLLM's scheduler, made to follow what happens to the weights."""
+
+from contextlib import suppress
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from qmoe_plugin.vllm.board import INCOMPLETE, SCHEDULER, Board
+
+logger = init_logger("vllm.qmoe")
+
+
+class GuardedScheduler(Scheduler):
+    """Fails every request while the weights are incomplete, and keeps no KV cache across a reload."""
+
+    _pause_state: Any
+
+    def __init__(self, vllm_config: Any, **options: Any) -> None:
+        super().__init__(vllm_config, **options)
+        board = Board.of(vllm_config)
+        assert board is not None
+        self._board = board
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        if self._board.take_reloaded():
+            # Blocks that a KV transfer or an open stream holds prevent this, and vLLM warns of it.
+            with suppress(RuntimeError):
+                self.reset_prefix_cache(reset_running_requests=True)
+        state = self._pause_state
+        if state != PauseState.PAUSED_ALL and self.requests and self._board.is_incomplete():
+            logger.error("qmoe: %s", INCOMPLETE)
+            # An empty step, after which vLLM ends these requests with their error.
+            error = RequestError("incomplete_weights", INCOMPLETE)
+            self.grammar_compile_error_reqs.update(dict.fromkeys(self.requests, error))
+            self._pause_state = PauseState.PAUSED_ALL
+        try:
+            return super().schedule(*args, **kwargs)
+        finally:
+            self._pause_state = state
+
+    def shutdown(self) -> None:
+        self._board.remove()
+        super().shutdown()
+
+
+class GuardedAsyncScheduler(GuardedScheduler, AsyncScheduler):
+    pass
+
+
+def _build(vllm_config: Any, **options: Any) -> GuardedScheduler:
+    kind = GuardedAsyncScheduler if vllm_config.scheduler_config.async_scheduling else GuardedScheduler
+    return kind(vllm_config, **options)
+
+
+def __getattr__(name: str) -> Any:
+    """Every name that `ask_for_scheduler` makes."""
+    if not f"{__name__}.{name}".startswith(SCHEDULER):
+        raise AttributeError(name)
+    return _build
