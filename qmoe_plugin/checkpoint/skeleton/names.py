@@ -5,13 +5,7 @@ from collections.abc import Container
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    PrefixChange,
-    WeightConverter,
-    WeightRenaming,
-    apply_converters,
-    apply_renamings,
-)
+from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
 
 from qmoe_kernels import QmoeError
 
@@ -31,8 +25,7 @@ class Names:
 
     def in_model(self, name: str, slots: Container[str], stacking: bool = False) -> str | None:
         """Which of `slots` a stored tensor fills. With `stacking`, it may be one expert's share of it."""
-        renamed = apply_renamings(name, self._renamings)
-        converted, pattern = apply_converters(renamed, self._converters)
+        converted, pattern = rename_source_key(name, self._renamings, self._converters)
         for key in (converted, name):
             for slot in (key, key.removeprefix(self._prefix), self._prefix + key, _without_tower(key)):
                 if slot not in slots:
@@ -43,7 +36,7 @@ class Names:
         return None
 
     def on_disk(self, name: str) -> str:
-        return apply_renamings(name, self._inverses)
+        return rename_source_key(name, self._inverses, [])[0]
 
 
 def _without_tower(name: str) -> str:
