@@ -23,6 +23,7 @@ from qmoe_plugin.checkpoint.fields import (
 )
 from qmoe_plugin.checkpoint.modules import expect
 from qmoe_plugin.checkpoint.raw import RawTensor
+from qmoe_plugin.checkpoint.values import finite, plausible, without_nan_codes
 
 E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 _SCALE_DTYPES = {
@@ -51,7 +52,7 @@ class Factor:
     def read(self, rows: range) -> Tensor:
         flat = self._flat
         stored = flat[as_slice(rows)].read() if flat.shape else flat.read().repeat(len(rows))
-        return _finite(self.to_multiplier(stored.float()), flat.name)
+        return finite(self.to_multiplier(stored.float()), flat.name)
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class StoredMatrix:
         scale, offset: one for each block. E8M0 codes may stand in for float scales.
         zero: one for each block. A symmetric scheme may have them too, and they must then agree with it.
         groups: int32 [K], the block column of each input.
+        scale_divides: whether `scale` holds divisors.
     """
 
     name: str
@@ -76,6 +78,7 @@ class StoredMatrix:
     input_scheme: Scheme | None = None
     input_scale: Factor | None = None
     groups: RawTensor | None = None
+    scale_divides: bool = False
 
     def __post_init__(self) -> None:
         (rows, width), scheme = self.shape, self.scheme
@@ -141,31 +144,33 @@ class StoredMatrix:
             terms = self._read_terms(window_rows, window_columns)
             window = QuantizedTensor(self.scheme, shape, codes, input_scheme=self.input_scheme, **terms)
             window = take_columns(window, kept_columns)
-        return take_rows(window, range(rows.start - top, rows.stop - top, rows.step))
+        part = take_rows(window, range(rows.start - top, rows.stop - top, rows.step))
+        return plausible(part, self.sources[0].name if self.scheme.is_float else self.name)
 
     def _read_codes(self, rows: range, columns: range) -> Tensor:
         bits = self.scheme.bits
         if isinstance(self.codes, PackedOutputs):
             return pack_bits(self.codes.read(rows, columns), bits)
         if self.scheme.is_float:
-            return _finite(self.codes[as_slice(rows), as_slice(columns)].read(), self.codes.name)
+            return self.codes[as_slice(rows), as_slice(columns)].read()
         stream = as_bytes(read_streams(self.codes, bits, rows, columns))
         codes = stream[:, : self.scheme.row_bytes(len(columns))].contiguous()
-        return _without_nan_codes(codes, self.codes.name) if self.scheme.element is Element.E4M3 else codes
+        return without_nan_codes(codes, self.codes.name) if self.scheme.element is Element.E4M3 else codes
 
     def _read_terms(self, rows: range, columns: range) -> dict[str, Tensor]:
         scheme, terms = self.scheme, {}
         down, across = _blocks(rows, scheme.block_n), _blocks(columns, scheme.block_k)
         blocks = as_slice(down), as_slice(across)
         if self.scale:
-            terms["scale"] = _read_scales(self.scale[blocks], scheme.scale_code)
+            terms["scale"] = _read_scales(self.scale[blocks], scheme.scale_code, self.scale_divides)
         if self.offset:
-            terms["offset"] = _finite(self.offset[blocks].read(), self.offset.name)
+            terms["offset"] = finite(self.offset[blocks].read(), self.offset.name)
         if self.zero:
             zero, middle = self.zero.read(down, across), 2 ** (scheme.bits - 1)
             if scheme.shift is Shift.ZERO_POINT:
                 terms["zero"] = zero
-            elif (zero != middle).any():
+            # Some v1 writers store the middle itself. Either way, symmetric codes have only one meaning.
+            elif (zero != middle).any() and not (self.zero.one_less and (zero == middle + 1).all()):
                 raise QmoeError(
                     f"{self.zero.words.name} holds the zero point {zero[zero != middle][0]}, but the config "
                     f"declares symmetric weights, whose zero point is {middle}"
@@ -237,25 +242,13 @@ def _blocks(run: range, size: int) -> range:
     return range(run.start // size, -(-run.stop // size)) if size else range(1)
 
 
-def _read_scales(stored: RawTensor, code: ScaleCode) -> Tensor:
+def _read_scales(stored: RawTensor, code: ScaleCode, divide: bool) -> Tensor:
     scales = stored.read()
     if scales.dtype in FLOAT_DTYPES:
-        return _finite(scales, stored.name)
+        return finite(scales.float().reciprocal() if divide else scales, stored.name)
     scales = scales.view(torch.uint8)
     if code is ScaleCode.E4M3:
-        return _without_nan_codes(scales, stored.name)
+        return without_nan_codes(scales, stored.name)
     if (scales == 0xFF).any():
         raise QmoeError(f"{stored.name} holds 0xFF, which is NaN in E8M0; the checkpoint is damaged")
     return decode_scales(scales, ScaleCode.E8M0) if code is ScaleCode.FLOAT else scales
-
-
-def _without_nan_codes(codes: Tensor, name: str) -> Tensor:
-    if codes.numel() and (codes.max() == 0xFF or codes.view(torch.int8).max() == 0x7F):
-        raise QmoeError(f"{name} holds 0x7F or 0xFF, which is NaN in E4M3; the checkpoint is damaged")
-    return codes
-
-
-def _finite(values: Tensor, name: str) -> Tensor:
-    if values.numel() and not all(math.isfinite(bound) for bound in values.aminmax()):
-        raise QmoeError(f"{name} holds or gives NaN or infinity; the checkpoint is damaged")
-    return values

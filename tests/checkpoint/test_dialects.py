@@ -16,6 +16,7 @@ from tests.tiny.dialects import CT_FP8_CHANNEL, CT_FP8_TOKEN, CT_NVFP4, ct_group
 
 FP8 = {"quant_method": "fp8"}
 BLOCKS = FP8 | {"weight_block_size": [128, 128]}
+DIVISORS = FP8 | {"format": "float8_e4m3fn", "weight_scale_semantics": "inverse"}
 MLX = {"bits": 4, "group_size": 64}
 fp8_blocks = partial(encoders.fp8, block=(128, 128), suffix="weight_scale_inv")
 
@@ -77,6 +78,25 @@ VARIANTS = {
         partial(fp8_blocks, block=(64, 256), suffix="scale"),
         "fp8-block-64x256",
         "fp8-block-1x256",
+    ),
+    "fp8 tensor divisor": (DIVISORS, partial(encoders.fp8_divisors, scale_shape=()), "fp8-tensor", None),
+    "fp8 row divisors": (
+        FP8 | {"weight_scale_method": "row"},
+        partial(encoders.fp8_divisors, block=(1, 640), scale_shape=(-1,)),
+        "fp8-channel",
+        None,
+    ),
+    "fp8 block divisors": (
+        DIVISORS | BLOCKS,
+        partial(encoders.fp8_divisors, block=(128, 128)),
+        "fp8-block",
+        None,
+    ),
+    "fp8 dynamic block of the same grid": (
+        DIVISORS | BLOCKS | {"dynamic": {"+:pr.*": {"weight_block_size": [144, 144]}}},
+        partial(encoders.fp8_divisors, block=(144, 144)),
+        "fp8-block-144x144",
+        None,
     ),
     "fp8 ue8m0 bytes": (BLOCKS, exponents(torch.uint8), "fp8-block", "fp8-block-1x128"),
     "fp8 ue8m0 floats": (BLOCKS, exponents(torch.float8_e8m0fnu), "fp8-block", "fp8-block-1x128"),
@@ -155,6 +175,12 @@ VARIANTS = {
         "fp8-block",
         None,
     ),
+    "modelopt other block of the same grid": (
+        modelopt("FP8_PB_WO") | {"group_size": 144},
+        partial(fp8_blocks, block=(144, 144), suffix="weight_scale"),
+        "fp8-block-144x144",
+        None,
+    ),
     "modelopt nvfp4": (modelopt("NVFP4"), encoders.nvfp4, "nvfp4", "nvfp4"),
     "modelopt w4a16": (modelopt("W4A16_NVFP4"), encoders.nvfp4, "nvfp4", None),
     "modelopt mxfp8": (modelopt("MXFP8"), partial(encoders.mx, bits=8), "mxfp8", "mxfp8"),
@@ -187,6 +213,12 @@ VARIANTS = {
         None,
     ),
     "gptq symmetric": (gptq(4, 64, True), partial(encoders.gptq, symmetric=True), "int4-g64-sym", None),
+    "gptq symmetric v2 labelled v1": (
+        gptq(4, 64, True),
+        partial(encoders.gptq, symmetric=True, version=2),
+        "int4-g64-sym",
+        None,
+    ),
     "gptq channel": (gptq(4, None, False), partial(encoders.gptq, group=None), "int4-channel-zp", None),
     "gptq partial group": (gptq(4, 256, False), partial(encoders.gptq, group=256), "int4-g256-zp", None),
     "gptq undeclared act-order": (
@@ -205,6 +237,12 @@ VARIANTS = {
     ),
     "awq": (
         {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"},
+        encoders.awq,
+        "int4-g64-zp",
+        None,
+    ),
+    "awq dynamic": (
+        {"quant_method": "awq", "bits": 4, "group_size": 128, "dynamic": {"proj": {"group_size": 64}}},
         encoders.awq,
         "int4-g64-zp",
         None,
@@ -271,6 +309,8 @@ def test_a_removed_or_misshapen_tensor_is_named(name, encoded):
         ("fp8 block", "weight", 0x7F),
         ("mlx mxfp8", "weight", 0xFF),
         ("fp8 block", "weight_scale_inv", float("inf")),
+        ("fp8 block divisors", "weight_scale_inv", 0.0),
+        ("fp8 row divisors", "weight_scale_inv", 0.0),
         ("fp8 ue8m0 bytes", "weight_scale_inv", 0xFF),
         ("fp8 static", "activation_scale", float("nan")),
         ("ct channel", "weight_scale", float("nan")),
@@ -316,6 +356,25 @@ def test_an_impossible_value_is_named(name, suffix, value, encoded, tmp_path):
         (MLX | {"lm_head": {"bits": 1, "group_size": 64}}, "1-bit MLX"),
         (MLX | {"mode": "ternary"}, "ternary"),
         (FP8 | {"weight_block_size": [128]}, "weight_block_size"),
+        (FP8 | {"weight_block_size": [128, 2**40]}, "weight_block_size"),
+        (FP8 | {"weight_scale_semantics": "direct"}, "weight_scale_semantics"),
+        (FP8 | {"scale_fmt": "ue5m3"}, "scale_fmt"),
+        (FP8 | {"fmt": "e4m3fnuz"}, "`fmt` 'e4m3fnuz'"),
+        (FP8 | {"expert_dtype": "int4"}, "`expert_dtype` 'int4'"),
+        (DIVISORS | {"format": "float8_e5m2"}, "`format` 'float8_e5m2'"),
+        (DIVISORS | {"rotation": "hadamard"}, "`rotation` declares"),
+        (ct(CT_NVFP4) | {"rotation_config": {"block_size": 32}}, "`rotation_config` declares"),
+        (gptq(4, 128, True, spinquant_config={"r1": True}), "`spinquant_config` declares"),
+        (gptq(4, 128, True, adapter={"name": "lora", "path": "eora"}), "`adapter` declares"),
+        (gptq(4, 128, False, format="gptq_v2", checkpoint_format="gptq"), "`checkpoint_format`.*`format`"),
+        (gptq(4, 128, False, version="gemm"), "format 'gemm'"),
+        (gptq(4, -7, True), "`group_size`.*-7"),
+        ({"quant_method": "awq", "group_size": 128, "backend": "llm-awq"}, "llm-awq"),
+        ({"quant_method": "awq", "group_size": 128, "checkpoint_format": "marlin"}, "marlin"),
+        (
+            modelopt("MIXED_PRECISION") | {"quantized_layers": {"a": {"weight_scale_encoding": "ue5m3"}}},
+            "weight_scale_encoding",
+        ),
     ],
 )
 def test_unsupported_settings_are_refused_by_name(settings, cause):
@@ -340,6 +399,37 @@ def test_unsupported_settings_are_refused_by_name(settings, cause):
 def test_tensors_that_disagree_with_the_config_are_refused(name, settings, extra, cause, encoded, tmp_path):
     with pytest.raises(QmoeError, match=cause):
         open_matrix(tmp_path, encoded[name][0] | ({extra: torch.ones(1)} if extra else {}), settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "suffix"),
+    [
+        ("ct act-order", ct(ct_integers(4, 32, False) | {"actorder": "group"}), "weight_g_idx"),
+        ("gptq undeclared act-order", gptq(3, 64, False, desc_act=True), "g_idx"),
+    ],
+)
+def test_declared_act_order_needs_its_groups(name, settings, suffix, encoded, tmp_path):
+    parts = {key: part for key, part in encoded[name][0].items() if key != suffix}
+    with pytest.raises(QmoeError, match=f"proj.{suffix} is missing"):
+        open_matrix(tmp_path, parts, settings)
+
+
+def spoiled(settings, value):
+    """The settings with each field in turn, at any depth, replaced by the value."""
+    for key, old in settings.items():
+        yield settings | {key: value}
+        if isinstance(old, dict):
+            yield from (settings | {key: changed} for changed in spoiled(old, value))
+
+
+@pytest.mark.parametrize("value", [None, -3, 0, 2**70, 0.5, "a\nb", ["re:a{9" + "9" * 30 + "}"], {"a\nb": 1}])
+def test_a_bad_setting_is_harmless_or_gets_an_error_of_one_line(value, encoded):
+    for name, (settings, *_) in VARIANTS.items():
+        for bad in spoiled(settings or {}, value):
+            try:
+                checkpoint_from_tensors({"quantization_config": bad}, under("proj", encoded[name][0]))
+            except QmoeError as error:
+                assert "\n" not in str(error) and len(str(error)) < 400, bad
 
 
 def test_nvfp4_is_the_same_from_a_divisor_and_from_a_multiplier(encoded, tmp_path):

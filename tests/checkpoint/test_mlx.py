@@ -59,6 +59,64 @@ def test_shifted_norms_and_swapped_convolutions_are_restored(family, theirs, our
     assert torch.equal(found[f"{ours}.layers.0.linear_attn.conv1d.weight"].read(), convolution.mT)
 
 
+SWAPPED = {"linear_attn.conv1d.weight": torch.ones(6, 4, 1)}
+UNSWAPPED = {"linear_attn.conv1d.weight": torch.ones(6, 1, 4)}
+
+
+def experts(holder, *shape):
+    return {f"{holder}.{role}_proj.weight": torch.ones(*shape, 4, 4) for role in ("gate", "up", "down")}
+
+
+STACKED, SEPARATE = experts("mlp.switch_mlp", 2), experts("mlp.experts.0")
+
+
+@pytest.mark.parametrize(
+    ("family", "tensors", "shifted"),
+    [
+        ("qwen3_5_moe", STACKED | SWAPPED, True),
+        ("qwen3_5_moe", STACKED | UNSWAPPED, False),
+        ("qwen3_5_moe", SEPARATE | SWAPPED, True),
+        ("qwen3_5", {}, True),
+        ("qwen3_next", STACKED | SWAPPED, True),
+        ("qwen3_next", SEPARATE | SWAPPED, False),
+        ("step3p5", STACKED, True),
+        ("step3p5", experts("moe", 2), False),
+        ("step3p5", STACKED | {"moe.gate.weight": torch.ones(2, 4)}, False),
+        ("step3p5", experts("moe.switch_mlp", 2) | {"moe.gate.weight": torch.ones(2, 4)}, True),
+        ("qwen3_moe", STACKED, False),
+    ],
+)
+def test_each_family_has_its_own_sign_that_norms_are_shifted(family, tensors, shifted):
+    tensors = under("model.layers.0", tensors | {"input_layernorm.weight": torch.full((4,), 1.25)})
+    found = checkpoint_from_tensors({"model_type": family, "quantization": MXFP4}, tensors).tensors
+    assert found["model.layers.0.input_layernorm.weight"].read().tolist() == [0.25 if shifted else 1.25] * 4
+
+
+def test_a_language_model_keeps_its_rule_inside_another_family():
+    config = {"model_type": "minicpmv4_6", "text_config": {"model_type": "qwen3_5_text"}}
+    norms = {f"{tower}.model.norm.weight": torch.ones(1) for tower in ("language_model", "vision_tower")}
+    found = checkpoint_from_tensors(config | {"quantization": MXFP4}, norms).tensors
+    assert [found[name].read().item() for name in norms] == [0, 1]
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3, 4), (0, 2, 3, 4, 1)])
+def test_a_patch_convolution_is_read_in_either_layout(axes):
+    kernel = torch.randn(8, 3, 2, 4, 4)
+    tensors = {"vision_tower.patch_embed.proj.weight": kernel.permute(axes)}
+    found = checkpoint_from_tensors({"model_type": "qwen3_5", "quantization": MXFP4}, tensors).tensors
+    assert torch.equal(found["model.visual.patch_embed.proj.weight"].read(), kernel)
+
+
+def test_changes_that_cannot_be_undone_are_refused():
+    falcon = {"model_type": "falcon_h1", "quantization": MXFP4, "key_multiplier": 1.0}
+    assert checkpoint_from_tensors(falcon | {"mlp_multipliers": [1, 1]}, SWAPPED).tensors
+    assert checkpoint_from_tensors(falcon | {"mlp_multipliers": [1, 0.5]}, UNSWAPPED).tensors
+    with pytest.raises(QmoeError, match="folds `mlp_multipliers`"):
+        checkpoint_from_tensors(falcon | {"mlp_multipliers": [1, 0.5]}, SWAPPED)
+    with pytest.raises(QmoeError, match="`model_file`"):
+        checkpoint_from_tensors({"model_file": "model.py", "quantization": MXFP4}, {})
+
+
 def test_step_gets_its_own_names_back():
     tensors = {f"mlp.switch_mlp.{role}_proj.weight": torch.ones(2, 4, 4) for role in ("gate", "up", "down")}
     tensors |= {"mlp.gate.gate.weight": torch.ones(2, 4), "input_layernorm.weight": torch.ones(4)}

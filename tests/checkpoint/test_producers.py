@@ -57,7 +57,7 @@ def test_gpt_oss(tmp_path):
     tensors, theirs = {}, {}
     for name, rows, groups in (("gate_up_proj", 192, 2), ("down_proj", 64, 3)):
         blocks = torch.randint(256, (2, rows, groups, 16), dtype=torch.uint8)
-        scales = torch.randint(100, 150, (2, rows, groups), dtype=torch.uint8)
+        scales = torch.randint(90, 130, (2, rows, groups), dtype=torch.uint8)
         tensors |= {f"mlp.experts.{name}_blocks": blocks, f"mlp.experts.{name}_scales": scales}
         theirs[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
     experts = open_tensors(tmp_path, tensors, {"quant_method": "mxfp4"}, model_type="gpt_oss").experts

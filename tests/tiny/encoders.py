@@ -46,6 +46,16 @@ def fp8(weight, block=None, suffix="weight_scale", scale_shape=None, power_of_tw
     return {"weight": codes, suffix: scale if scale_shape is None else scale.reshape(scale_shape)}, real
 
 
+def fp8_divisors(weight, block=None, scale_shape=None):
+    """GPTQModel's FP8, whose scales divide."""
+    block = block or weight.shape
+    divisor = 448 / _peaks(weight, block)
+    wide = _spread(divisor, block, weight.shape)
+    codes = (weight * wide).clamp(-448, 448).to(E4M3)
+    stored = divisor if scale_shape is None else divisor.reshape(scale_shape)
+    return {"weight": codes, "weight_scale_inv": stored}, codes.float() / wide
+
+
 def mx(weight, bits, codes="weight", scales="weight_scale"):
     exponent = (_peaks(weight, (1, 32)) / (448 if bits == 8 else 6)).log2().ceil()
     stored, real = (_e4m3 if bits == 8 else _e2m1)(weight, _spread(exponent.exp2(), (1, 32), weight.shape))

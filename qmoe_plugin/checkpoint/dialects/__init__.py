@@ -11,6 +11,7 @@ from qmoe_plugin.checkpoint.dialects.gptq import Gptq
 from qmoe_plugin.checkpoint.dialects.mlx import Mlx
 from qmoe_plugin.checkpoint.dialects.mlx_models import MlxModel
 from qmoe_plugin.checkpoint.dialects.modelopt import ModelOpt
+from qmoe_plugin.checkpoint.dialects.settings import refuse_unsupported
 from qmoe_plugin.checkpoint.headers import Header
 
 DIALECTS = {
@@ -26,6 +27,7 @@ def detect_dialect(config: Config, header: Header | None = None) -> Dialect:
     method = _method(settings)
     if method not in DIALECTS:
         raise QmoeError(f"`quant_method` {method!r} is not supported; qmoe reads {', '.join(DIALECTS)}")
+    refuse_unsupported(settings)
     return DIALECTS[method](settings, config)
 
 

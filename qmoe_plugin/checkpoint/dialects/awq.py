@@ -3,11 +3,12 @@
 import torch
 from pydantic import AliasChoices, BaseModel, Field
 
-from qmoe_kernels import QmoeError
+from qmoe_kernels import QmoeError, Scheme
 from qmoe_kernels.schemes import WHOLE, Shift, affine
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint.config import Config
-from qmoe_plugin.checkpoint.dialects.base import Dialect, parse_settings
+from qmoe_plugin.checkpoint.dialects.base import Dialect
+from qmoe_plugin.checkpoint.dialects.settings import GroupSize, by_module, layout_name, parse_settings
 from qmoe_plugin.checkpoint.fields import PackedOutputs
 from qmoe_plugin.checkpoint.matrix import StoredMatrix
 from qmoe_plugin.checkpoint.modules import Module
@@ -19,18 +20,22 @@ _ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 
 class _Settings(BaseModel):
     bits: int = Field(_BITS, validation_alias=AliasChoices("bits", "w_bit"))
-    group_size: int = Field(validation_alias=AliasChoices("group_size", "q_group_size"))
-    version: str = Field("gemm", validation_alias=AliasChoices("version", "format"))
+    group_size: GroupSize = Field(validation_alias=AliasChoices("group_size", "q_group_size"))
+
+
+def _scheme(settings: Config) -> Scheme:
+    parsed = parse_settings(_Settings, settings)
+    layout = "llm-awq" if settings.get("backend") == "llm-awq" else layout_name(settings, "gemm")
+    if layout != "gemm" or parsed.bits != _BITS:
+        raise QmoeError(f"{parsed.bits}-bit {layout!r} AWQ is not supported; qmoe reads 4-bit gemm")
+    return affine(_BITS, max(parsed.group_size, WHOLE), Shift.ZERO_POINT)
 
 
 class Awq(Dialect):
     name = "awq"
 
     def __init__(self, settings: Config, config: Config) -> None:
-        parsed = parse_settings(_Settings, settings)
-        if parsed.version.lower() != "gemm" or parsed.bits != _BITS:
-            raise QmoeError(f"{parsed.bits}-bit {parsed.version} AWQ is not supported; qmoe reads 4-bit gemm")
-        self._scheme = affine(_BITS, max(parsed.group_size, WHOLE), Shift.ZERO_POINT)
+        self._scheme = by_module(settings, _scheme)
 
     def holds_matrix(self, module: Module) -> bool:
         if module.name.endswith(".act") and (scales := module.find("scales")):
@@ -42,7 +47,7 @@ class Awq(Dialect):
         return StoredMatrix(
             module.name,
             (codes.shape[1] * len(_ORDER), codes.shape[0]),
-            self._scheme,
+            self._scheme(module.name),
             PackedOutputs(codes, _BITS, _ORDER),
             scale=module.matrix("scales", *FLOAT_DTYPES).T,
             zero=PackedOutputs(module.require("qzeros"), _BITS, _ORDER),

@@ -2,9 +2,7 @@
 
 import re
 from dataclasses import replace
-from typing import ClassVar, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import ClassVar
 
 from qmoe_kernels import QmoeError
 from qmoe_kernels.schemes import FLOAT
@@ -14,8 +12,6 @@ from qmoe_plugin.checkpoint.matrix import StoredMatrix
 from qmoe_plugin.checkpoint.modules import Module
 from qmoe_plugin.checkpoint.raw import RawTensor
 from qmoe_plugin.checkpoint.stored import StoredTensor, StoredWeight
-
-Settings = TypeVar("Settings", bound=BaseModel)
 
 _QUANTIZATION_SUFFIX = re.compile(
     r"weight_(scale.*|global_scale|packed|shape|zero_point|g_idx)|input_(global_scale|scale|zero_point)"
@@ -85,20 +81,3 @@ def _is_quantized(module: Module) -> bool:
     weight = module.parts.get("weight")
     coded = weight is not None and weight.dtype not in FLOAT_DTYPES and len(weight.shape) == 2
     return coded or any(map(_QUANTIZATION_SUFFIX.fullmatch, module.parts))
-
-
-def parse_settings(model: type[Settings], settings: object) -> Settings:
-    try:
-        return model.model_validate(settings)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        found = "" if problem["type"] == "missing" else f", found {problem['input']!r}"
-        raise QmoeError(f"quantization settings: `{place}`: {problem['msg']}{found}") from None
-
-
-def compile_pattern(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise QmoeError(f"quantization settings: {pattern!r} is not a regular expression: {error}") from None

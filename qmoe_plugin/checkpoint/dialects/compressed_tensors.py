@@ -4,7 +4,7 @@ import re
 from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel
 from torch import Tensor
 
 from qmoe_kernels import QmoeError, Scheme
@@ -21,8 +21,9 @@ from qmoe_kernels.schemes import (
     fp8_block,
 )
 from qmoe_plugin.checkpoint.config import Config
-from qmoe_plugin.checkpoint.dialects.base import Dialect, compile_pattern, parse_settings
+from qmoe_plugin.checkpoint.dialects.base import Dialect
 from qmoe_plugin.checkpoint.dialects.minifloat import minifloat_matrix
+from qmoe_plugin.checkpoint.dialects.settings import BlockSize, GroupSize, compile_pattern, parse_settings
 from qmoe_plugin.checkpoint.fields import PackedOutputs
 from qmoe_plugin.checkpoint.matrix import Factor, StoredMatrix
 from qmoe_plugin.checkpoint.modules import Module, expect
@@ -44,10 +45,11 @@ class _Arguments(BaseModel):
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
     strategy: str | None = None
-    group_size: int | None = None
-    block_structure: tuple[PositiveInt, PositiveInt] | None = None
+    group_size: GroupSize | None = None
+    block_structure: tuple[BlockSize, BlockSize] | None = None
     dynamic: bool | Literal["local"] = False
     scale_dtype: str | None = None
+    actorder: bool | str | None = None
 
     @property
     def group(self) -> int:
@@ -77,7 +79,6 @@ class _Settings(BaseModel):
     format: str | None = None
     config_groups: dict[str, _Group] | None = None
     sparsity_config: dict[str, Any] | None = None
-    transform_config: dict[str, Any] | None = None
 
 
 class _Rule:
@@ -85,9 +86,11 @@ class _Rule:
 
     def __init__(self, name: str, group: _Group, weights: _Arguments) -> None:
         self.scheme = _weight_scheme(name, weights)
+        self.shuffled = bool(weights.group) and str(weights.actorder).lower() in ("true", "group", "dynamic")
         inputs = group.input_activations
-        # Integer activations have no kernel here, so they stay in float.
-        self.input_scheme = inputs.float_scheme() if inputs and inputs.type == "float" else None
+        # Activations that are integers or have a zero point have no kernel here, so they stay in float.
+        has_kernel = inputs and inputs.type == "float" and inputs.symmetric
+        self.input_scheme = inputs.float_scheme() if inputs and has_kernel else None
         self._names = set(group.targets)
         self._patterns = [compile_pattern(x[3:]) for x in group.targets if x.startswith("re:")]
         self._has_class = any(re.fullmatch(r"[A-Z]\w*", target) for target in group.targets)
@@ -106,8 +109,6 @@ class CompressedTensors(Dialect):
     def __init__(self, settings: Config, config: Config) -> None:
         parsed = parse_settings(_Settings, settings)
         groups = parsed.config_groups or {}
-        if parsed.transform_config:
-            raise QmoeError("`transform_config` declares rotations, which are not supported")
         sparsity = (parsed.sparsity_config or {}).get("format")
         for found in (parsed.format, sparsity, *(group.format for group in groups.values())):
             if found not in (None, *_FORMATS):
@@ -133,8 +134,8 @@ def _weight_scheme(name: str, weights: _Arguments) -> Scheme:
     if weights.type == "float" and (scheme := weights.float_scheme()):
         return scheme
     raise QmoeError(
-        f"`config_groups.{name}`: {weights.num_bits}-bit {weights.type} weights with strategy "
-        f"{weights.strategy} and group size {weights.group_size} are not supported"
+        f"`config_groups` {name!r}: {weights.num_bits}-bit {weights.type} weights with strategy "
+        f"{weights.strategy!r} and group size {weights.group_size} are not supported"
     )
 
 
@@ -165,5 +166,5 @@ def _describe(module: Module, rule: _Rule) -> StoredMatrix:
         width = words * 32 // scheme.bits
     if scheme.shift is Shift.ZERO_POINT:
         terms["zero"] = PackedOutputs(module.matrix("weight_zero_point", torch.int32).T, scheme.bits)
-    groups = module.find("weight_g_idx")
+    groups = module.require("weight_g_idx") if rule.shuffled else module.find("weight_g_idx")
     return StoredMatrix(module.name, (rows, width), scheme, codes, scale, groups=groups, **terms)

@@ -7,49 +7,46 @@ from qmoe_kernels import QmoeError, Scheme
 from qmoe_kernels.schemes import WHOLE, Shift, affine
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint.config import Config
-from qmoe_plugin.checkpoint.dialects.base import Dialect, compile_pattern, parse_settings
+from qmoe_plugin.checkpoint.dialects.base import Dialect
+from qmoe_plugin.checkpoint.dialects.settings import GroupSize, by_module, layout_name, parse_settings
 from qmoe_plugin.checkpoint.fields import PackedOutputs
 from qmoe_plugin.checkpoint.matrix import StoredMatrix
 from qmoe_plugin.checkpoint.modules import Module
 
 
 class _Settings(BaseModel):
-    bits: int = Field(validation_alias=AliasChoices("bits", "wbits"))
-    group_size: int = -1
+    bits: int = Field(validation_alias=AliasChoices("bits", "wbits", "w_bit"))
+    group_size: GroupSize = Field(-1, validation_alias=AliasChoices("group_size", "q_group_size"))
     sym: bool = True
-    format: str = Field("gptq", validation_alias=AliasChoices("checkpoint_format", "format"))
-    is_marlin_format: bool = False
-    rotation: str | None = None
-    dynamic: dict[str, Config | None] | None = None
+    desc_act: bool | None = False
+    static_groups: bool | None = False
 
-    def scheme(self) -> Scheme:
-        if self.format == "gptq_p" or self.bits in (5, 6, 7):
-            raise QmoeError(f"planar GPTQ ({self.bits} bits, format {self.format}) is not supported")
-        if self.is_marlin_format or self.format not in ("gptq", "gptq_v2"):
-            found = "marlin" if self.is_marlin_format else self.format
-            raise QmoeError(f"the GPTQ format {found!r} is not supported; qmoe reads gptq and gptq_v2")
-        if self.rotation:
-            raise QmoeError(f"`rotation: {self.rotation}` declares rotations, which are not supported")
-        return affine(
-            self.bits, max(self.group_size, WHOLE), Shift.SYMMETRIC if self.sym else Shift.ZERO_POINT
-        )
+
+def _interpret(settings: Config) -> tuple[Scheme, bool]:
+    """The scheme, and whether only `g_idx` can say which group an input is in."""
+    parsed = parse_settings(_Settings, settings)
+    if parsed.bits in (5, 6, 7):
+        raise QmoeError(f"planar GPTQ ({parsed.bits} bits) is not supported")
+    shift = Shift.SYMMETRIC if parsed.sym else Shift.ZERO_POINT
+    scheme = affine(parsed.bits, max(parsed.group_size, WHOLE), shift)
+    return scheme, bool(parsed.desc_act and scheme.block_k and not parsed.static_groups)
 
 
 class Gptq(Dialect):
     name = "gptq"
 
     def __init__(self, settings: Config, config: Config) -> None:
-        parsed = parse_settings(_Settings, settings)
-        self._scheme, self._stores_one_less = parsed.scheme(), parsed.format == "gptq"
-        self._overrides = [
-            (compile_pattern(key.removeprefix("+:")), parse_settings(_Settings, settings | changes).scheme())
-            for key, changes in (parsed.dynamic or {}).items()
-            if changes is not None and not key.startswith("-:")
-        ]
+        layout = "marlin" if settings.get("is_marlin_format") else layout_name(settings, "gptq")
+        if layout == "gptq_p":
+            raise QmoeError("planar GPTQ (format gptq_p) is not supported")
+        if layout not in ("gptq", "gptq_v2"):
+            raise QmoeError(f"the GPTQ format {layout!r} is not supported; qmoe reads gptq and gptq_v2")
+        self._meaning, self._stores_one_less = by_module(settings, _interpret), layout == "gptq"
 
     def quantized(self, module: Module) -> StoredMatrix:
-        scheme = next((found for key, found in self._overrides if key.match(module.name)), self._scheme)
-        codes, groups = module.matrix("qweight", torch.int32).T, module.find("g_idx")
+        scheme, shuffled = self._meaning(module.name)
+        codes = module.matrix("qweight", torch.int32).T
+        groups = module.require("g_idx") if shuffled else module.find("g_idx")
         width = groups.layout.numel() if groups else codes.shape[1] * 32 // scheme.bits
         return StoredMatrix(
             module.name,

@@ -14,15 +14,15 @@ FP4_DTYPES = (torch.uint8, torch.int8)
 
 
 def minifloat_matrix(
-    name: str, scheme: Scheme, codes: RawTensor, scale: RawTensor, **terms: Any
+    name: str, scheme: Scheme, codes: RawTensor, scale: RawTensor, divide: bool = False, **terms: Any
 ) -> StoredMatrix:
     """E4M3 codes [N, K] or E2M1 codes [N, K/2]. `terms` are other attributes of `StoredMatrix`."""
     dtypes = (torch.float8_e4m3fn,) if scheme.element is Element.E4M3 else FP4_DTYPES
     rows, length = expect(codes, dtypes, (None, None)).shape
     if scheme in (FP8_TENSOR, FP8_CHANNEL):
-        terms["row_scale"] = Factor(scale)
+        terms["row_scale"] = Factor(scale, torch.reciprocal) if divide else Factor(scale)
     else:
-        terms["scale"] = scale
+        terms |= {"scale": scale, "scale_divides": divide}
     return StoredMatrix(name, (rows, length * 8 // scheme.bits), scheme, codes, **terms)
 
 

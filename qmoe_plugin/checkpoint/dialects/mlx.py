@@ -10,8 +10,8 @@ from qmoe_kernels.codes import E2M1_MAX, E4M3_MAX
 from qmoe_kernels.schemes import AFFINE_BITS, AFFINE_GROUPS, MXFP4, MXFP8, NVFP4, Shift, affine
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint.config import Config
-from qmoe_plugin.checkpoint.dialects.base import parse_settings
 from qmoe_plugin.checkpoint.dialects.mlx_models import MlxModel
+from qmoe_plugin.checkpoint.dialects.settings import BlockSize, parse_settings
 from qmoe_plugin.checkpoint.matrix import Factor, StoredMatrix
 from qmoe_plugin.checkpoint.modules import Module
 from qmoe_plugin.checkpoint.raw import RawTensor
@@ -23,7 +23,7 @@ _AFFINE_SCHEMES = [affine(bits, group) for bits in AFFINE_BITS for group in AFFI
 class _Settings(BaseModel):
     mode: Literal["affine", "mxfp4", "mxfp8", "nvfp4"] = "affine"
     bits: PositiveInt | None = None
-    group_size: PositiveInt | None = None
+    group_size: BlockSize | None = None
 
 
 def _scheme(settings: Config) -> Scheme:
@@ -77,7 +77,7 @@ class Mlx(MlxModel):
         return fitting[0]
 
     def _input_widths(self, module: str) -> list[int]:
-        config = self.text_config
+        config = {key: size for key, size in self.text_config.items() if isinstance(size, int)}
         if module.endswith("down_proj"):
             sizes = {key: size for key, size in config.items() if "intermediate_size" in key and size}
             if "shared_expert" not in module:

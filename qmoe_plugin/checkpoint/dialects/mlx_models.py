@@ -1,7 +1,8 @@
-"""Undoing what mlx-lm changes in a model besides quantizing it: names, norms and latent attention."""
+"""Undoing what mlx-lm and mlx-vlm change besides quantizing: names, norms, axes and latent attention."""
 
 import re
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -15,9 +16,17 @@ from qmoe_plugin.checkpoint.modules import Module
 from qmoe_plugin.checkpoint.raw import DerivedTensor, RawTensor
 from qmoe_plugin.checkpoint.stored import StoredTensor, StoredWeight
 
-# Both tables go by the start of `model_type`.
+Entry = TypeVar("Entry")
+
+# These tables go by the start of `model_type`.
 _QWEN_NORMS = r"(input_layernorm|post_attention_layernorm|model\.norm|\.q_norm|\.k_norm)\.weight$"
 _SHIFTED_NORMS = {"qwen3_next": _QWEN_NORMS, "qwen3_5": _QWEN_NORMS, "step3p5": r"norm.*\.weight$"}
+
+# mlx-lm adds the 1 when it loads a checkpoint with one of these names, or with a convolution as torch has it.
+_UNCONVERTED_NAMES = {
+    "qwen3_next": r"^model\.layers\.\d+\.mlp\.experts\.",
+    "step3p5": r"\.moe\.|\.experts\.|(?<!\.mlp)\.share_expert\.",
+}
 
 _RENAMES = {
     "qwen3_5": {
@@ -34,11 +43,25 @@ _RENAMES = {
 }
 
 
+def _look_up(table: dict[str, Entry], config: Config) -> Entry | None:
+    return next((x for key, x in table.items() if str(config.get("model_type")).startswith(key)), None)
+
+
 def shifted_norms(config: Config) -> str | None:
     """A regex that finds the norms that MLX stores with 1 added, if the family has any."""
-    family = str(config.get("model_type"))
-    norms = next((norms for key, norms in _SHIFTED_NORMS.items() if family.startswith(key)), None)
-    return norms and rf"^(?!.*vis(ion|ual)).*{norms}"
+    if norms := _look_up(_SHIFTED_NORMS, config):
+        return rf"^(?!.*vis(ion|ual)).*{norms}"
+    # mlx-vlm does the same inside other families' multimodal models.
+    norms = _look_up(_SHIFTED_NORMS, text_config(config))
+    return norms and rf"^language_model\..*{norms}"
+
+
+def refuse_folded_multipliers(config: Config) -> None:
+    """mlx-lm multiplies Falcon-H1's weights by the config's multipliers, which other models apply again."""
+    for key, value in config.items() if config.get("model_type") == "falcon_h1" else ():
+        factors = value if isinstance(value, list) else [value]
+        if "multiplier" in key and any(factor not in (1, None) for factor in factors):
+            raise QmoeError(f"falcon_h1 is not supported in MLX, which folds `{key}` into the weights")
 
 
 @dataclass(frozen=True)
@@ -74,9 +97,10 @@ class MlxModel(Dialect):
     """A model saved by mlx-lm. On its own, one that was left in float."""
 
     def __init__(self, settings: Config, config: Config) -> None:
+        if config.get("model_file"):
+            raise QmoeError("`model_file` leaves the tensors' meaning to code that comes with the checkpoint")
         self.text_config = text_config(config)
-        family = str(config.get("model_type"))
-        self._renames = next((names for key, names in _RENAMES.items() if family.startswith(key)), {})
+        self._renames = _look_up(_RENAMES, config) or {}
         self._norms = shifted_norms(config)
 
     def rename(self, name: str) -> str:
@@ -85,8 +109,9 @@ class MlxModel(Dialect):
         return name
 
     def restore(self, modules: list[Module]) -> tuple[list[Module], dict[str, StoredWeight]]:
-        # A float checkpoint of these families has none of these signs, and MLX shifts it when it loads.
-        if not any("switch_mlp" in p.name or _is_swapped(p) for m in modules for p in m.parts.values()):
+        if self._is_converted([part for module in modules for part in module.parts.values()]):
+            refuse_folded_multipliers(self.text_config)
+        else:
             self._norms = None
         by_name, weights = {module.name: module for module in modules}, {}
         for attention in sorted({m.name.rpartition(".")[0] for m in modules if _is_latent(m)}):
@@ -102,9 +127,21 @@ class MlxModel(Dialect):
             weights[name] = _LatentProjection(name, list(zip(keys, values, strict=True)))
         return list(by_name.values()), dict(weights)
 
+    def _is_converted(self, tensors: list[RawTensor]) -> bool:
+        """Whether mlx-lm takes the values as they are, or still has to change them when it loads."""
+        if any(x.name.endswith("conv1d.weight") and not _is_swapped(x) for x in tensors):
+            return False
+        unconverted = _look_up(_UNCONVERTED_NAMES, self.text_config)
+        # qmoe's writer changes Step's values but not its block's name.
+        if not unconverted or any(".moe.switch_mlp." in x.name for x in tensors):
+            return True
+        return not any(re.search(unconverted, x.name) for x in tensors)
+
     def restore_tensor(self, name: str, tensor: RawTensor) -> StoredTensor:
         if _is_swapped(tensor):
             tensor = tensor.view(lambda layout: layout.mT)
+        elif _has_channels_last(tensor):
+            tensor = tensor.view(lambda layout: layout.movedim(-1, 1))
         elif self._norms and re.search(self._norms, name):
             return DerivedTensor(name, tensor.shape, torch.float32, lambda: tensor.read().float() - 1)
         return super().restore_tensor(name, tensor)
@@ -112,6 +149,12 @@ class MlxModel(Dialect):
 
 def _is_latent(module: Module) -> bool:
     return module.name.endswith((".embed_q", ".unembed_out"))
+
+
+def _has_channels_last(tensor: RawTensor) -> bool:
+    """mlx-vlm keeps the kernel for square patches as [out, T, H, W, in], and torch as [out, in, T, H, W]."""
+    shape = tensor.shape
+    return tensor.name.endswith("patch_embed.proj.weight") and len(shape) == 5 and shape[3] != shape[4]
 
 
 def _is_swapped(tensor: RawTensor) -> bool:

@@ -6,10 +6,11 @@ import torch
 from pydantic import BaseModel
 
 from qmoe_kernels import QmoeError, Scheme
-from qmoe_kernels.schemes import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, MXFP8, NVFP4
+from qmoe_kernels.schemes import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, MXFP8, NVFP4, fp8_block
 from qmoe_plugin.checkpoint.config import Config
-from qmoe_plugin.checkpoint.dialects.base import Dialect, parse_settings
+from qmoe_plugin.checkpoint.dialects.base import Dialect
 from qmoe_plugin.checkpoint.dialects.minifloat import minifloat_matrix, optional_factor, unblocked_fp8
+from qmoe_plugin.checkpoint.dialects.settings import GroupSize, parse_settings, refuse_unsupported
 from qmoe_plugin.checkpoint.matrix import E8M0_DTYPES, StoredMatrix
 from qmoe_plugin.checkpoint.modules import Module
 from qmoe_plugin.checkpoint.raw import RawTensor
@@ -27,6 +28,7 @@ _ALGORITHMS: dict[str, tuple[Scheme, Scheme | None]] = {
 
 class _Layer(BaseModel):
     quant_algo: str | None = None
+    group_size: GroupSize | None = None
     weight_scale_encoding: object = None
 
 
@@ -48,10 +50,10 @@ class ModelOpt(Dialect):
             module.matrix("weight", torch.float8_e4m3fn, torch.uint8),
             module.require("weight_scale"),
         )
-        input_scale, scheme = module.find("input_scale"), _stored_scheme(codes, scale)
+        declared, input_scheme = self._declared(module.name)
+        input_scale, scheme = module.find("input_scale"), _stored_scheme(codes, scale, declared)
         if len(scale.shape) == 4:
             scale = scale.view(lambda layout: layout.squeeze(1, 3))
-        declared, input_scheme = self._declared(module.name)
         if declared != scheme:
             input_scheme = scheme if input_scale and scheme in (FP8_TENSOR, NVFP4) else None
         return minifloat_matrix(
@@ -77,23 +79,23 @@ def _without_prefix(name: str) -> str:
 
 
 def _schemes(layer: _Layer) -> tuple[Scheme | None, Scheme | None]:
-    if layer.weight_scale_encoding is not None:
-        raise QmoeError(
-            f"ModelOpt's `weight_scale_encoding` ({layer.weight_scale_encoding}) is not supported"
-        )
-    algorithm = (layer.quant_algo or "").upper()
+    refuse_unsupported(dict(layer))
+    algorithm = " ".join((layer.quant_algo or "").upper().split())
     if algorithm not in ("", "MIXED_PRECISION", *_ALGORITHMS):
         cause = ", as it scales inputs by `pre_quant_scale`" if re.search("AWQ|SVD|_SQ", algorithm) else ""
         raise QmoeError(
             f"ModelOpt's {algorithm} is not supported{cause}; qmoe reads {', '.join(_ALGORITHMS)}"
         )
+    if algorithm == "FP8_PB_WO" and (size := max(layer.group_size or 0, 0)):
+        return fp8_block(size, size), None
     return _ALGORITHMS.get(algorithm, (None, None))
 
 
-def _stored_scheme(codes: RawTensor, scale: RawTensor) -> Scheme:
+def _stored_scheme(codes: RawTensor, scale: RawTensor, declared: Scheme | None) -> Scheme:
     if codes.dtype == torch.uint8:
         return NVFP4
     if scale.dtype in E8M0_DTYPES:
         return MXFP8
-    per_channel = scale.shape == (codes.shape[0], 1)
-    return FP8_BLOCK if len(scale.shape) > 1 and not per_channel else unblocked_fp8(scale)
+    if len(scale.shape) < 2 or scale.shape == (codes.shape[0], 1):
+        return unblocked_fp8(scale)
+    return declared if declared and declared.block_n > 1 else FP8_BLOCK

@@ -11,6 +11,7 @@ from qmoe_kernels import QmoeError, QuantizedTensor, Scheme
 from qmoe_kernels.codes import E2M1_MAX, E4M3_MAX
 from qmoe_kernels.schemes import AFFINE_GROUPS, MXFP4, MXFP8, NVFP4, Element, Shift
 from qmoe_plugin.checkpoint.config import Config
+from qmoe_plugin.checkpoint.dialects.mlx_models import refuse_folded_multipliers
 from qmoe_plugin.checkpoint.stored import StoredProjection, StoredTensor, StoredWeight
 from qmoe_plugin.checkpoint.writers import mlx_models
 from qmoe_plugin.checkpoint.writers.base import Piece, Writer, read_sound, tensor_nbytes, tensor_scale, under
@@ -35,6 +36,7 @@ class MlxWriter(Writer):
 
     def check(self) -> None:
         super().check()
+        refuse_folded_multipliers(self.contents.config)
         for projection in self.contents.projections():
             self._require_alike(projection.weights, "it stacks a projection's experts in one tensor")
 
