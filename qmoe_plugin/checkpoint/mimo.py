@@ -14,7 +14,8 @@ from pydantic import BaseModel, PositiveInt
 from qmoe_kernels import QmoeError, QuantizedTensor, Scheme
 from qmoe_kernels.shards import join_rows
 from qmoe_plugin.checkpoint.config import Config, text_config
-from qmoe_plugin.checkpoint.dialects.base import Dialect, parse_settings
+from qmoe_plugin.checkpoint.dialects.base import Dialect
+from qmoe_plugin.checkpoint.dialects.settings import parse_settings
 from qmoe_plugin.checkpoint.matrix import StoredRows, take_part
 from qmoe_plugin.checkpoint.modules import Module
 from qmoe_plugin.checkpoint.stored import StoredWeight
