@@ -7,15 +7,14 @@ chunk has its own grid of blocks. In any other format the matrix is a plain [Q |
 import math
 import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from pydantic import BaseModel, PositiveInt
 
 from qmoe_kernels import QmoeError, QuantizedTensor, Scheme
 from qmoe_kernels.shards import join_rows
 from qmoe_plugin.checkpoint.config import Config, text_config
 from qmoe_plugin.checkpoint.dialects.base import Dialect
-from qmoe_plugin.checkpoint.dialects.settings import parse_settings
 from qmoe_plugin.checkpoint.matrix import StoredRows, take_part
 from qmoe_plugin.checkpoint.modules import Module
 from qmoe_plugin.checkpoint.stored import StoredWeight
@@ -24,11 +23,19 @@ _FUSED = re.compile(r".*layers\.(\d+)\.self_attn\.qkv_proj")
 _SCALE = "weight_scale_inv"
 
 
-class _Heads(BaseModel):
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt
-    head_dim: PositiveInt
-    v_head_dim: PositiveInt | None = None
+def _read_heads(config: Config, prefix: str = "") -> Any:
+    """Imports late, since a float checkpoint needs no pydantic."""
+    from pydantic import BaseModel, PositiveInt
+
+    from qmoe_plugin.checkpoint.dialects.settings import parse_settings
+
+    class Heads(BaseModel):
+        num_attention_heads: PositiveInt
+        num_key_value_heads: PositiveInt
+        head_dim: PositiveInt
+        v_head_dim: PositiveInt | None = None
+
+    return parse_settings(Heads, {key: config.get(prefix + key) for key in Heads.model_fields})
 
 
 @dataclass(frozen=True)
@@ -85,10 +92,10 @@ def _split(module: Module, layer: int, dialect: Dialect, config: Config) -> dict
             f"{module.name}: the order of a fused FP8 projection's rows is known only where it has blocks "
             f"in `{_SCALE}` and no bias"
         )
-    heads = parse_settings(_Heads, config)
+    heads = _read_heads(config)
     chunks = heads.num_key_value_heads
     if ".mtp." in module.name or (config.get("hybrid_layer_pattern") or [])[layer : layer + 1] == [1]:
-        heads = parse_settings(_Heads, {key: config.get(f"swa_{key}") for key in _Heads.model_fields})
+        heads = _read_heads(config, "swa_")
     keys = heads.num_key_value_heads // chunks
     queries = heads.num_attention_heads // chunks
     sizes = queries * heads.head_dim, keys * heads.head_dim, keys * (heads.v_head_dim or heads.head_dim)

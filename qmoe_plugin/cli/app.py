@@ -31,3 +31,7 @@ def main() -> None:
         if not isinstance(error, QmoeError | OSError):
             raise
         sys.exit(f"qmoe: {printable(' '.join(str(error).splitlines()))}")
+
+
+if __name__ == "__main__":
+    main()

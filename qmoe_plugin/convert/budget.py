@@ -9,8 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import pydantic
-
 from qmoe_kernels import QmoeError, Scheme
 from qmoe_kernels.schemes import AFFINE_BITS, AFFINE_GROUPS, FLOAT, Element, Shift, affine
 from qmoe_plugin.checkpoint import Checkpoint
@@ -29,6 +27,8 @@ _BYTES_AROUND_A_MATRIX = 800
 
 def parse_size(text: str) -> int:
     """Bytes, from a size such as `700MB` or `1.5 GiB`."""
+    import pydantic
+
     try:
         if re.fullmatch(r"\s*\d*\.?\d+\s*([kmgt]i?b?|b)\s*", text, re.IGNORECASE):
             return int(

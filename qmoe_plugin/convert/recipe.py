@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import functools
 import hashlib
 import os
 import re
@@ -10,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import pydantic
 import yaml
 
 from qmoe_kernels.errors import QmoeError
@@ -115,14 +115,20 @@ def _matches(pattern: str, names: Iterable[str]) -> list[str]:
     )
 
 
-_SchemeName = Annotated[str, pydantic.AfterValidator(lambda name: get_scheme(name.strip().lower()).name)]
-_Pattern = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, max_length=MAX_PATTERN_LENGTH)]
+@functools.cache
+def _recipe_file() -> Any:
+    """The fields of a recipe file. Made late, since a scheme's name needs no pydantic."""
+    import pydantic
 
+    SchemeName = Annotated[str, pydantic.AfterValidator(lambda name: get_scheme(name.strip().lower()).name)]
+    Pattern = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, max_length=MAX_PATTERN_LENGTH)]
 
-class _RecipeFile(pydantic.BaseModel, extra="forbid"):
-    default: _SchemeName
-    embeddings: _SchemeName | None = None
-    modules: dict[_Pattern, _SchemeName] | None = None
+    class RecipeFile(pydantic.BaseModel, extra="forbid"):
+        default: SchemeName
+        embeddings: SchemeName | None = None
+        modules: dict[Pattern, SchemeName] | None = None
+
+    return RecipeFile
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
@@ -146,7 +152,7 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 def _explain(error: Mapping[str, Any]) -> str:
     where = ": ".join(f"{part!s:.80}" for part in error["loc"])
     if error["type"] == "extra_forbidden":
-        return f"unknown key {where!r} (the keys are {', '.join(_RecipeFile.model_fields)})"
+        return f"unknown key {where!r} (the keys are {', '.join(_recipe_file().model_fields)})"
     if error["type"] == "missing":
         return f"the key {where!r} is missing"
     if error["type"] == "model_type":
@@ -155,6 +161,8 @@ def _explain(error: Mapping[str, Any]) -> str:
 
 
 def _read(path: Path) -> Recipe:
+    import pydantic
+
     with path.open("rb") as stream:
         text = stream.read(MAX_RECIPE_BYTES + 1)
     if len(text) > MAX_RECIPE_BYTES:
@@ -162,7 +170,7 @@ def _read(path: Path) -> Recipe:
     try:
         with explained(f"the recipe {path} is not valid YAML"):
             content = yaml.load(text, _UniqueKeyLoader)
-        parsed = _RecipeFile.model_validate(content)
+        parsed = _recipe_file().model_validate(content)
     except QmoeError as error:
         hint = "; put quotes around a pattern that starts with *" if "alias" in str(error) else ""
         raise QmoeError(f"{error}{hint}") from None

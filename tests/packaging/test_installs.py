@@ -45,3 +45,14 @@ def test_an_install_serves(source, tmp_path):
 def test_imports_stay_light(module, absent, tmp_path):
     loaded = run(sys.executable, "-c", f"import sys, {module}; print(*sys.modules)", cwd=tmp_path).split()
     assert not set(loaded) & set(absent.split())
+
+
+def test_the_command_runs_as_a_module(tmp_path):
+    assert "doctor" in run(sys.executable, "-m", "qmoe_plugin.cli.app", "--help", cwd=tmp_path)
+
+
+def test_a_float_model_is_quantized_without_pydantic(tmp_path):
+    write_tiny(tmp_path / "float", "qwen3_moe", "float")
+    program = "import sys; sys.modules['pydantic'] = None; import qmoe_plugin.convert.job\n"
+    program += "print(qmoe_plugin.from_pretrained('float', 'int4-g32'))"
+    assert "int4-g32" in run(sys.executable, "-c", program, cwd=tmp_path)
