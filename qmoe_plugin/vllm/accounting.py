@@ -13,12 +13,17 @@ from torch import nn
 from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParameter
 
 from qmoe_kernels import QmoeError
-from qmoe_plugin.checkpoint.stored import StoredExperts
+from qmoe_plugin.checkpoint import Checkpoint, StoredExperts
+from qmoe_plugin.checkpoint.config import text_config
 from qmoe_plugin.vllm.slots import Slot
 from qmoe_plugin.vllm.trace import Trace, storage_of
 
 _LAYER = re.compile(r".*?\.\d+(?=\.)")
 _OPTIONAL = re.compile(r"rotary\w*\.|inv_freq|\.(q|k|v|kv|prob)_(scale|zero_point)$|(^|\.)mtp[._]")
+
+
+def _is_optional(name: str, tied: bool) -> bool:
+    return bool(_OPTIONAL.search(name)) or (tied and "lm_head" in name)
 
 
 def _numbers(name: str) -> tuple[str, ...]:
@@ -109,7 +114,24 @@ def check_nothing_left(trace: Trace, unused_experts: Iterable[str], vllm_config:
             split_unevenly = shape[:1] == (model_config.get_vocab_size(),)
             if taken * parallel.tensor_parallel_size < math.prod(shape) and not split_unevenly:
                 raise QmoeError(f"{name} of shape {list(shape)} is larger than config.json describes")
-        elif not _OPTIONAL.search(name) and not (tied and "lm_head" in name):
+        elif not _is_optional(name, tied):
             layer = _LAYER.match(name)
             if (layer.group() in live) if layer else not partial:
                 raise QmoeError(f"{name} is in the checkpoint, but the model has no place for it")
+
+
+def check_same_shapes(running: Checkpoint, new: Checkpoint) -> None:
+    """For vLLM's own loader, which keeps the old values of a tensor that the new checkpoint lacks."""
+
+    def shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+        projections = [part for experts in checkpoint.experts.values() for part in experts.projections]
+        experts = [x for part in projections for x in (*part.weights, part.bias) if x is not None]
+        return {
+            x.name: x.shape for x in (*checkpoint.weights.values(), *checkpoint.tensors.values(), *experts)
+        }
+
+    found, tied = shapes(new), text_config(new.config).get("tie_word_embeddings", False)
+    for name, shape in shapes(running).items():
+        if found.get(name) != shape and (name in found or not _is_optional(name, tied)):
+            there = list(found[name]) if name in found else "no such tensor"
+            raise QmoeError(f"{name}: expected the shape {list(shape)}, found {there}")

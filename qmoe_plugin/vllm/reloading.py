@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from qmoe_kernels import QmoeError, quantize
-from qmoe_plugin.checkpoint.stored import StoredExperts, StoredWeight
+from qmoe_plugin.checkpoint import StoredExperts, StoredWeight
 from qmoe_plugin.convert.build import Builder
 
 # Settings of training, of decoding and of the file itself, in which fine-tunes of one model differ.
 _HARMLESS = re.compile(
-    r"^_|^output_|token_id|version|dtype|use_cache|auto_map|architectures|dropout|loss|jitter|initializer"
-    r"|max_position|nextn"
+    r"(^|\.)(_|output_|max_position)|\.model_type|token_id|version|dtype|use_cache|auto_map|architectures"
+    r"|dropout|loss|jitter|initializer|nextn"
 )
 
 
@@ -20,7 +20,9 @@ def check_same_model(running: Mapping[str, Any], new: Mapping[str, Any], prefix:
     for key in sorted(running.keys() & new.keys()):
         if isinstance(running[key], dict) and isinstance(new[key], dict):
             check_same_model(running[key], new[key], f"{prefix}{key}.")
-        elif running[key] != new[key] and not _HARMLESS.search(key):
+        elif key == "sliding_window" and not new.get("use_sliding_window", True):
+            pass  # transformers saves an unused window as null.
+        elif running[key] != new[key] and not _HARMLESS.search(prefix + key):
             raise QmoeError(
                 f"config.json has `{prefix}{key}` {new[key]!r}, but the running model was built with "
                 f"{running[key]!r}; restart instead"

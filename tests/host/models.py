@@ -96,6 +96,13 @@ def generate(llm, prompts, lora=None, **options):
 class Probe:
     """A worker extension, through which a test sees inside the engine."""
 
+    def reload_from_a_broken_stream(self):
+        def tensors():
+            yield "model.norm.weight", torch.zeros(COMMON["hidden_size"])
+            raise OSError("the stream broke")
+
+        self.reload_weights(tensors())
+
     def replayed_sizes(self):
         return [
             recording.output.shape[0] for recording in self._replayer.recordings.values() if recording.checked

@@ -152,12 +152,22 @@ def test_sleep_and_reload(llm, model, tmp_path):
         assert_serves(llm, expected)
 
 
-def test_a_failed_reload_stops_serving_until_a_good_one(llm, model, folder, tmp_path):
-    tensors = load_file(folder / "model.safetensors") | {"model.norm.weight": torch.ones(3)}
+def test_a_checkpoint_that_lacks_a_tensor_is_refused(llm, model, tmp_path):
+    save_model("gpt_oss", tmp_path, seed=1)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors["model.layers.1.self_attn.k_proj.weight"]
     save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(Exception, match=r"\[3\]"):
+    with pytest.raises(
+        Exception, match=r"1\.self_attn\.k_proj: expected the shape \[32, 64\], found no such"
+    ):
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path)})
+    assert_serves(llm, model)
+
+
+def test_a_failed_reload_stops_serving_until_a_good_one(llm, model):
+    with pytest.raises(Exception, match="the stream broke"):
+        llm.collective_rpc("reload_from_a_broken_stream")
     with pytest.raises(ValueError, match="weights are incomplete"):
         complete(llm)
-    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+    llm.collective_rpc("reload_weights")
     assert_serves(llm, model)

@@ -51,6 +51,19 @@ def test_large_and_changing_sizes_run_the_model():
     assert serve(Model(), [MAX_TOKENS + 1] * 10 + [1, 2] * 5) == ([], 20)
 
 
+@torch.inference_mode()
+def test_a_hook_added_later_runs_at_every_step():
+    model, positions = Model(torch.nn.Identity()), torch.arange(2)
+    replayer = Replayer(model, pytest.fail)
+    plain = [replayer(positions=positions) for _ in range(10)][-1]
+    with model.middle.register_forward_hook(lambda module, inputs, output: -output):
+        assert not torch.equal(model(positions), plain)
+        assert all(torch.equal(replayer(positions=positions), model(positions)) for _ in range(10))
+    calls = model.calls
+    assert torch.equal(replayer(positions=positions), plain)
+    assert model.calls == calls
+
+
 def test_old_recordings_are_dropped():
     assert serve(Model(), [size for size in (*range(1, 8), 1) for _ in range(6)]) == ([], 8 * (REPEATS + 1))
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -114,10 +115,18 @@ class Replayer:
         self._enabled = True
         self._last: tuple[Any, ...] = ()
         self._repeats = 0
+        self._hooks = [hooks for m in model.modules() for hooks in (m._forward_pre_hooks, m._forward_hooks)]
+        self._hooks += [module._global_forward_pre_hooks, module._global_forward_hooks]
+        self._own_hooks = self._count_hooks()
+
+    def _count_hooks(self) -> int:
+        return sum(map(len, self._hooks))
 
     def __call__(self, **inputs: Any) -> Tensor:
         run = partial(self._forward, **inputs)
         if not self._enabled or inputs["positions"].shape[-1] > MAX_TOKENS:
+            return run()
+        if self._count_hooks() > self._own_hooks:  # A replay would skip the user's.
             return run()
         key = tuple((x.data_ptr(), x.shape) if isinstance(x, Tensor) else x for x in inputs.values())
         self._last, self._repeats = key, self._repeats + 1 if key == self._last else 1

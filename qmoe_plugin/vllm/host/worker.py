@@ -2,6 +2,7 @@
 
 import gc
 import os
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -16,7 +17,10 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from qmoe_kernels.errors import QmoeError
+from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
+from qmoe_plugin.vllm.accounting import check_same_shapes
 from qmoe_plugin.vllm.guard import WeightGuard
+from qmoe_plugin.vllm.reloading import check_same_model
 
 from . import memory, ops
 from .platform import logger
@@ -25,6 +29,7 @@ from .replay import Replayer
 
 class HostWorker(Worker):
     _replayer: Replayer | None = None
+    _floats: Checkpoint | None = None
 
     @property
     def _local_ranks(self) -> int:
@@ -67,6 +72,9 @@ class HostWorker(Worker):
         model = self.model_runner.get_model()
         # A float model comes from vLLM's own loader.
         self._guard = getattr(model, "weight_guard", None) or WeightGuard(model, self.vllm_config)
+        if self.model_config.quantization is None:
+            with suppress(QmoeError):  # That loader also reads files that we do not, such as pickles.
+                self._floats = self._open()
 
     def determine_available_memory(self) -> int:
         free = get_available_memory() // self._local_ranks
@@ -118,14 +126,24 @@ class HostWorker(Worker):
                 model, lambda cause: logger.info("Decode steps cannot be replayed, because of %s.", cause)
             )
 
-    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+    def reload_weights(
+        self, weights_iterator: Any = None, weights_path: str | None = None, is_checkpoint_format: bool = True
+    ) -> None:
+        if self._floats is not None and weights_iterator is None:
+            new = self._open(weights_path)
+            check_same_model(self._floats.config, new.config)
+            check_same_shapes(self._floats, new)
         if self._replayer is not None:
             self._replayer.recordings.clear()
         try:
-            super().reload_weights(*args, **kwargs)
+            super().reload_weights(weights_iterator, weights_path, is_checkpoint_format)
         except BaseException:
             self._guard.reload_failed()
             raise
+
+    def _open(self, path: str | None = None) -> Checkpoint:
+        source = (path, None) if path else (self.model_config.model, self.model_config.revision)
+        return open_checkpoint(*source, self.load_config.download_dir, headers_only=True)
 
     def sleep(self, level: int = 1) -> None:
         """Level 1 would move the weights to host memory, where they are already."""
