@@ -3,6 +3,7 @@
 It holds nothing: the tensors on disk decide the format, and the loader reads them.
 """
 
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,14 @@ from qmoe_kernels.tensor import FLOAT_DTYPES
 
 PREFIX = "qmoe-"
 NAMES = ("qmoe", *(PREFIX + scheme for scheme in SCHEMES))
+
+
+def check_config(model: str) -> None:
+    """Refuse a local `config.json` past our limits before an engine starts. The loader checks any other."""
+    from qmoe_plugin.checkpoint.config import CONFIG, read_config
+
+    if Path(model, CONFIG).is_file():
+        read_config(Path(model))
 
 
 class QmoeConfig(QuantizationConfig):
@@ -60,6 +69,7 @@ class QmoeConfig(QuantizationConfig):
 
         from qmoe_plugin.vllm.board import ask_for_scheduler, calling
 
+        check_config(model_name)
         if (vllm_config := calling(VllmConfig)) is not None:
             ask_for_scheduler(vllm_config)
 

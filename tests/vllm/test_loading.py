@@ -138,6 +138,14 @@ def test_refusals(load, tiny, dialect, options, message):
         load(tiny("qwen3_moe", dialect), **options)
 
 
+@pytest.mark.parametrize("change", [{"num_hidden_layers": 10**6}, {"rms_norm_eps": -1.0}], ids=str)
+def test_a_bad_config_is_refused_before_any_worker_starts(load, tiny, change):
+    file = tiny("qwen3_moe") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(ValueError, match=rf"for VllmConfig\n.*`{next(iter(change))}` must be"):
+        load(file.parent)
+
+
 def compile_key(model, config):
     return json.dumps(config.compile_factors()["additional"])
 

@@ -136,6 +136,8 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from qmoe_plugin.vllm.config import check_config
+
         vllm_config.compilation_config.cudagraph_capture_sizes = []
         vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
         # There is no device for the scheduler to overlap with.
@@ -156,6 +158,7 @@ class HostPlatform(CpuPlatform):
 
         if (model := vllm_config.model_config) is None:
             return
+        check_config(model.model)
         if model.is_hybrid or model.has_inner_state or model.is_attention_free:
             raise unsupported(f"the state-space or linear-attention layers of {model.architecture}")
         if model.original_max_model_len is None:
