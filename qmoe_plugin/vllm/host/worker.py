@@ -142,8 +142,8 @@ class HostWorker(Worker):
             raise
 
     def _open(self, path: str | None = None) -> Checkpoint:
-        source = (path, None) if path else (self.model_config.model, self.model_config.revision)
-        return open_checkpoint(*source, self.load_config.download_dir, headers_only=True)
+        model, revision = (path, None) if path else (self.model_config.model, self.model_config.revision)
+        return open_checkpoint(model, revision, self.load_config.download_dir, headers_only=True)
 
     def sleep(self, level: int = 1) -> None:
         """Level 1 would move the weights to host memory, where they are already."""
