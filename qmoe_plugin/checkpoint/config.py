@@ -86,6 +86,9 @@ def _checked(config: Config) -> Config:
     experts = next(filter(None, map(given.get, _EXPERT_COUNTS)), 0)
     if experts and "num_experts_per_tok" in given:
         check_count("`num_experts_per_tok`", given["num_experts_per_tok"], 1, experts)
+    if experts and (groups := given.get("n_group")):
+        check_count("`n_group`", groups, 1, experts)
+        check_count("`topk_group`", given.get("topk_group", 1), 1, groups)
     return config
 
 

@@ -40,7 +40,8 @@ class SavesQuantized:
         if not any(isinstance(module, WeightModule) for module in self.modules()):
             pieces = choose_writer(unused_of(self)).pieces()
             unused = {name: tensor for piece in pieces for name, tensor in piece.read().items()}
-            options["state_dict"] = unused | (options.get("state_dict") or self.state_dict())
+            given = options.get("state_dict")
+            options["state_dict"] = unused | (self.state_dict() if given is None else given)
             is_replaced = self.should_save_on_this_rank(is_main_process) and not any(
                 map(options.get, _BESIDE)
             )

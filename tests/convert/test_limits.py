@@ -25,6 +25,7 @@ from tests.convert.folders import config_in
         ("num_local_experts", 10**9, "num_local_experts"),
         ("num_experts_per_tok", 0, "num_experts_per_tok"),
         ("num_experts_per_tok", 5, "num_experts_per_tok"),
+        ("n_group", 10**9, "n_group"),
         ("num_attention_heads", 0, "num_attention_heads"),
         ("vocab_size", 10**30, "vocab_size"),
         ("head_dim", -32, "config.json"),
