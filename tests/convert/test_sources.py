@@ -101,6 +101,12 @@ def test_a_model_that_only_other_engines_run_is_converted_with_a_note(config, co
     assert "not matched with a model" in convert(copy, out, "mxfp4").notes[0]
 
 
+def test_a_table_that_older_transformers_saved_is_carried(source, copy, out):
+    save_file(tensors_in(source) | {"model.position_ids": torch.arange(8)[None]}, copy / "model.safetensors")
+    convert(copy, out, "mxfp4")
+    assert tensors_in(out)["model.position_ids"].tolist() == [list(range(8))]
+
+
 def replace_weights(folder):
     save_file({name: 2 * x for name, x in tensors_in(folder).items()}, folder / "next", {"format": "pt"})
     (folder / "next").replace(folder / "model.safetensors")

@@ -165,6 +165,14 @@ def test_unused_tensors_are_saved_too(dialect, load, with_unused, tmp_path):
     assert qmoe.from_pretrained(folder).config.num_nextn_predict_layers == 1
 
 
+def test_mlx_does_not_round_a_prediction_heads_norms(tiny, tmp_path):
+    folder = shutil.copytree(tiny("qwen3_next"), tmp_path / "model")
+    extra = {"mtp.layers.0.input_layernorm.weight": (torch.arange(192) / 1024).bfloat16()}
+    save_file(tensors_in(tiny("qwen3_next")) | extra, folder / "model.safetensors")
+    qmoe.from_pretrained(folder, "int8-g64").save_pretrained(folder, format="mlx")
+    torch.testing.assert_close(unused_in(folder), extra, rtol=0, atol=0, check_dtype=False)
+
+
 def test_the_kv_caches_scheme_is_saved_too(tiny, tmp_path):
     qmoe.from_pretrained(tiny("mixtral"), "nvfp4").save_pretrained(tmp_path)
     config, scheme = config_in(tmp_path), {"num_bits": 8, "type": "float", "strategy": "tensor"}

@@ -39,7 +39,8 @@ def rearranged(name: str, tensor: Tensor, config: Config, dtype: torch.dtype) ->
     """The inverse of the reader's `restore_tensor`."""
     if name.endswith("conv1d.weight") and tensor.ndim == 3 and tensor.shape[1] == 1:
         return tensor.mT
-    norms = shifted_norms(config)
+    # mlx-lm computes in the dtype of the norms that it uses. The others need not be rounded.
+    norms, dtype = shifted_norms(config), torch.float32 if is_unused(name, config) else dtype
     return (tensor.float() + 1).to(dtype) if norms and re.search(norms, name) else tensor
 
 
