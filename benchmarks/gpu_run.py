@@ -35,6 +35,9 @@ PEERS = {
 WHOLE_VLLM = {"int4-g64": "vllm-marlin", "mxfp4": "vllm-marlin", "fp8-block": "vllm-triton"}
 """One more peer for each scheme, where vLLM is installed."""
 
+CPU_ISA = "portable"
+"""The CPU is not what is measured, so one of its libraries will do."""
+
 TINY_SHAPE = "4,2,128,128"
 INTERPRETED = {"TRITON_INTERPRET": "1", "QMOE_BACKEND": "triton"}
 
@@ -156,9 +159,9 @@ class Run:
 def _cpu_library() -> list[Step]:
     """A step that builds it, if it is missing. A second such step finds the objects of the first."""
     script = "kernels/qmoe_kernels/cpu/compiler.py"
-    compiler = runpy.run_path(script)
-    built = all(compiler["library_path"](isa).exists() for isa in compiler["MACHINE_ISAS"])
-    return [] if built else [Step("the CPU library", [sys.executable, "-P", script], share=5)]
+    if runpy.run_path(script)["library_path"](CPU_ISA).exists():
+        return []
+    return [Step("the CPU library", [sys.executable, "-P", script, CPU_ISA], share=5)]
 
 
 def _race_notes(output: str, data: Any) -> list[str]:
@@ -226,7 +229,9 @@ def main() -> None:
     sys.path.insert(0, str(ROOT))
     paths = [ROOT, ROOT / "layers", ROOT / "kernels", *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1", "COLUMNS": "120"}
-    os.environ |= {"HF_HUB_OFFLINE": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if rehearse else {})
+    os.environ |= {"HF_HUB_OFFLINE": "1", "QMOE_CPU_ISA": CPU_ISA} | (
+        {"CUDA_VISIBLE_DEVICES": ""} if rehearse else {}
+    )
     for name in INTERPRETED:
         os.environ.pop(name, None)
     # Leaving by an exception stops the running step, and deletes the random model.
