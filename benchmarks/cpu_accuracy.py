@@ -21,7 +21,7 @@ HIDDEN, INTERMEDIATE = 2048, 768
 
 def expert_errors(x: Tensor, gate_up: Tensor, down: Tensor, scheme: str) -> str:
     """The relative error of one expert's output, against float64 on the same quantized weights."""
-    weights = [qmoe.quantize(weight[None], scheme) for weight in (gate_up, down)]
+    weights = [qmoe.quantize(weight[None].bfloat16(), scheme) for weight in (gate_up, down)]
     index = torch.zeros(len(x), 1, dtype=torch.int32)
 
     def in_torch(dtype: torch.dtype) -> Tensor:
@@ -36,17 +36,21 @@ def expert_errors(x: Tensor, gate_up: Tensor, down: Tensor, scheme: str) -> str:
     return ", ".join(f"{name} {(y - exact).norm() / exact.norm():.2%}" for name, y in outputs.items())
 
 
-def outliers() -> None:
-    """Three inputs in 2048 are 1000 times the median. With zero weights they only coarsen the others."""
+def uneven_inputs() -> None:
+    """Three outliers in 2048 inputs, or a gain on each channel that the weights make up for."""
     torch.manual_seed(0)
     plain = torch.randn(64, HIDDEN).bfloat16()
     gate_up, down = torch.randn(2 * INTERMEDIATE, HIDDEN) / HIDDEN**0.5, torch.randn(HIDDEN, INTERMEDIATE)
     spiked, blind = plain.clone(), gate_up.clone()
     spiked[:, 5::700], blind[:, 5::700] = 1000 * plain.abs().median(), 0
+    massive, gains = plain.clone(), torch.randn(HIDDEN).exp()
+    massive[:, 5::700] = 1e9
     for case, x, first in [
         ("no outliers", plain, gate_up),
-        ("outliers", spiked, gate_up),
-        ("outliers with zero weights", spiked, blind),
+        ("outliers of 1000 medians", spiked, gate_up),
+        ("outliers of 1000 medians, with zero weights", spiked, blind),
+        ("outliers of 1e9, with zero weights", massive, blind),
+        ("lognormal gains", (plain * gains).bfloat16(), gate_up / gains),
     ]:
         for scheme in ("int4-g64", "int4-g128-sym", "mxfp4", "nvfp4"):
             print(f"{case}, {scheme}: {expert_errors(x, first, down, scheme)}")
@@ -62,7 +66,7 @@ def log_probabilities(
 
 
 def main(checkpoint: str) -> None:
-    outliers()
+    uneven_inputs()
     text = topics["objects"] + topics["execmodel"] + topics["types"]  # prose from Python's own manual
     ids = torch.tensor(AutoTokenizer.from_pretrained(checkpoint).encode(text)[:TOKENS]).view(-1, 256)
     exact = log_probabilities(checkpoint, ids, "reference", torch.float32)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe_kernels import PackedWeight, QmoeError, QuantizedTensor, Scheme, pack
+from qmoe_kernels.cpu.layout import with_powers
 from qmoe_kernels.tensor import TENSOR_FIELDS
 
 
@@ -38,10 +39,13 @@ class WeightModule(nn.Module):
         self._in_parameters = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Version 0.1.0 pickled a spec and a key without `weight_only`."""
+        """Version 0.1.0 pickled a spec and a key without `weight_only`. Older CPU layouts lack powers."""
         super().__setstate__(state)
         self.spec = replace(self.spec, weight_only=self.quantize_activations is False)
         self.key = self.spec.encode()
+        held = self.packed.operands[0]
+        if self.spec.backend == "cpu" and (current := with_powers(held, self.spec)) is not held:
+            held.data = current
 
     @property
     def packed(self) -> PackedWeight:

@@ -164,3 +164,12 @@ def test_a_pickle_of_the_first_release(allowed, tolerance):
     saved = torch.load(Path(__file__).parents[1] / "fixtures/pickles/experts-0.1.0.pt", weights_only=False)
     x, routes = torch.randn(20, 64).bfloat16(), routing(20, 1, 1)
     assert_near(saved["layers"][allowed](x, *routes), moe(x, *saved["weights"], *routes), tolerance)
+
+
+def test_a_pickle_whose_weights_lack_powers():
+    """It holds linear layers in several schemes, each beside its weight. Every second column is zero."""
+    saved = torch.load(Path(__file__).parents[1] / "fixtures/pickles/linears-5355216.pt", weights_only=False)
+    x = (torch.randn(5, 150) * torch.tensor([1e5, 1]).repeat(75)).bfloat16()
+    for layer, weight in saved:
+        assert_near(layer(x), x.double() @ weight.dequantize(torch.float64).T, ONE_ROUNDING)
+        assert torch.equal(layer.segments[0].packed0, QuantLinear.from_quantized(weight).segments[0].packed0)

@@ -5,6 +5,7 @@ import functools
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qmoe_kernels.cpu import library, pages
@@ -15,6 +16,7 @@ from qmoe_kernels.tensor import QuantizedTensor
 
 _BAND = 16
 _MAX_SPAN = 128
+_CACHE_LINE = 64
 
 # The enumerations of csrc/format.h. Float scales are numbered by their dtype.
 _ELEMENTS = {Element.FLOAT: 0, Element.UINT: 1, Element.E4M3: 2, Element.E2M1: 3}
@@ -27,6 +29,7 @@ PRODUCTS = ("float32", "bfloat16", "int16", "int8")
 
 _pack = library.function("qmoe_pack", "ppppp")
 _unpack = library.function("qmoe_unpack", "ppppp")
+_measure_powers = library.function("qmoe_measure_powers", "pp")
 _product = library.function("qmoe_product", "piip")
 
 
@@ -35,7 +38,7 @@ class Format(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("element", "scale", "shift", "bits", "matrices", "rows", "columns", "block_n", "block_k"),
-            *("span", "scale_bytes", "header_bytes", "band_bytes", "weight_only"),
+            *("span", "scale_bytes", "header_bytes", "band_bytes", "power_bytes", "weight_only"),
         )
     )
 
@@ -58,6 +61,8 @@ def format_of(spec: WeightSpec) -> Format:
     )
     span = _span(scheme)
     code_bytes = _BAND * scheme.row_bytes(columns + -columns % BLOCK_ALIGNMENT)
+    spans = math.ceil(columns / span)
+    has_powers = rows > 0 and scheme.element in (Element.UINT, Element.E2M1)
     return Format(
         _ELEMENTS[scheme.element],
         library.DTYPES[spec.scale_dtype] if is_float else _SCALE_CODES[scheme.scale_code],
@@ -71,7 +76,8 @@ def format_of(spec: WeightSpec) -> Format:
         span,
         scale_bytes,
         header_bytes,
-        math.ceil(columns / span) * header_bytes + code_bytes,
+        spans * header_bytes + code_bytes,
+        math.ceil(spans * span / _CACHE_LINE) * _CACHE_LINE * has_powers,
         spec.weight_only,
     )
 
@@ -79,7 +85,8 @@ def format_of(spec: WeightSpec) -> Format:
 def packed_shape(spec: WeightSpec) -> tuple[int, ...]:
     if spec.scheme.is_float:
         return spec.shape
-    return *spec.shape[:-2], 2, math.ceil(spec.shape[-2] / (2 * _BAND)), format_of(spec).band_bytes
+    form = format_of(spec)
+    return *spec.shape[:-2], 2, math.ceil(form.rows / (2 * _BAND)) * form.band_bytes + form.power_bytes
 
 
 def product_of(spec: WeightSpec, dtype: torch.dtype) -> str:
@@ -103,7 +110,7 @@ def _addresses(spec: WeightSpec, *tensors: Tensor | None) -> list[int | None]:
 
 
 def pack(weight: QuantizedTensor, spec: WeightSpec) -> list[Tensor]:
-    """The bands [..., 2, ceil(N / 32), bytes] or the float values, then the row scale if there is one."""
+    """The two streams of bands [..., 2, bytes] or the float values, then the row scale if there is one."""
     if weight.device.type not in ("cpu", "meta"):
         raise QmoeError(f"the CPU kernels cannot run a weight on {weight.device}")
     fields = {name: tensor.contiguous() for name, tensor in weight.tensors().items()}
@@ -114,11 +121,25 @@ def pack(weight: QuantizedTensor, spec: WeightSpec) -> list[Tensor]:
         packed = pages.allocate(math.prod(shape)).view(shape)
         shifts = fields.get("offset", fields.get("zero"))
         _pack(*_addresses(spec, packed, fields["codes"], fields.get("scale"), shifts))
+        _measure_powers(*_addresses(spec, packed))
     return [packed, fields["row_scale"]] if spec.has_row_scale else [packed]
 
 
+def with_powers(packed: Tensor, spec: WeightSpec) -> Tensor:
+    """What `pack` gives first. Older pickles hold the bands alone, as [..., 2, ceil(N / 32), bytes]."""
+    if packed.ndim == len(spec.shape):
+        return packed
+    bands, shape = packed.flatten(-2), packed_shape(spec)
+    if not packed.is_cpu or 0 in shape:
+        return F.pad(bands, (0, shape[-1] - bands.shape[-1]))
+    packed = pages.allocate(math.prod(shape)).view(shape)
+    packed[..., : bands.shape[-1]] = bands
+    _measure_powers(*_addresses(spec, packed))
+    return packed
+
+
 def unpack(weight: PackedWeight) -> QuantizedTensor:
-    spec, packed = weight.spec, weight.tensors[0].contiguous()
+    spec, packed = weight.spec, with_powers(weight.tensors[0], weight.spec).contiguous()
     scheme, (*lead, rows, columns) = spec.scheme, spec.shape
     row_scale = weight.tensors[1] if spec.has_row_scale else None
     if scheme.is_float:

@@ -10,6 +10,10 @@
 //                   last line has only 8 bits of each.
 //   E4M3            A lane has the next two codes.
 //
+// For integers and E2M1, each of a matrix's two streams of bands ends with the powers of one half of its
+// rows, such as gate or up. A column's power is the sum of its weights' squares, in proportion to the
+// largest. It is one byte: the bits of a float32 from kPowerShift on, so 0 is zero and four steps double it.
+//
 // Float weights are not packed.
 #pragma once
 
@@ -21,6 +25,7 @@ constexpr int kBand = 16;
 constexpr int kPanel = 2 * kBand;
 constexpr int kUnit = 16;
 constexpr int kMaxSpan = 128;
+constexpr int kPowerShift = 21;
 
 enum class Element : int64_t { FLOAT, UINT, E4M3, E2M1 };
 enum class ScaleType : int64_t { F32, BF16, F16, E4M3, E8M0, NONE };
@@ -33,7 +38,7 @@ struct Format {
   Shift shift;
   int64_t bits, matrices, rows, columns;
   int64_t block_n, block_k;  // never zero
-  int64_t span, scale_bytes, header_bytes, band_bytes;
+  int64_t span, scale_bytes, header_bytes, band_bytes, power_bytes;
   int64_t weight_only;  // whether int8 inputs are forbidden
 
   // Whether codes have their zero anywhere but in the middle.
@@ -43,11 +48,14 @@ struct Format {
   int64_t spans() const { return ceil_div(columns, span); }
   int64_t unit_bytes() const { return kBand * kUnit * bits / 8; }
   int64_t span_bytes() const { return header_bytes + span / kUnit * unit_bytes(); }
-  int64_t stream_bytes() const { return panels() * band_bytes; }
+  int64_t stream_bytes() const { return panels() * band_bytes + power_bytes; }
 
   // Where the band that holds `row` starts.
   int64_t band_offset(int64_t matrix, int64_t row) const {
     return (2 * matrix + row / kBand % 2) * stream_bytes() + row / kPanel * band_bytes;
+  }
+  int64_t powers_offset(int64_t matrix, int half) const {
+    return (2 * matrix + half + 1) * stream_bytes() - power_bytes;
   }
 };
 

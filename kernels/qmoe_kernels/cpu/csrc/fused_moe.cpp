@@ -28,11 +28,14 @@ struct Routing {
   std::vector<int64_t> tokens;
   std::vector<float> shares;
   std::vector<Block> blocks;
+  std::vector<int64_t> chosen;  // each pair's expert or -1, in the tokens' order
+  const int64_t top_k;
 
-  Routing(Indices ids, const void* weights, DType dtype, int64_t pairs, int64_t top_k, int64_t experts) {
+  Routing(Indices ids, const void* weights, DType dtype, int64_t pairs, int64_t top_k, int64_t experts)
+      : chosen(pairs, -1), top_k(top_k) {
     std::vector<int64_t> next(experts + 1);
     for (int64_t pair = 0; pair < pairs; ++pair)
-      if (is_expert(ids[pair], experts)) ++next[ids[pair] + 1];
+      if (is_expert(ids[pair], experts)) chosen[pair] = ids[pair], ++next[ids[pair] + 1];
     for (int64_t expert = 0; expert < experts; ++expert) {
       next[expert + 1] += next[expert];
       add_blocks(blocks, expert, next[expert], next[expert + 1]);
@@ -41,8 +44,8 @@ struct Routing {
     shares.resize(next[experts]);
     with_float_type(dtype, [&]<class T>(T) {
       for (int64_t pair = 0; pair < pairs; ++pair) {
-        if (!is_expert(ids[pair], experts)) continue;
-        const int64_t place = next[ids[pair]]++;
+        if (chosen[pair] < 0) continue;
+        const int64_t place = next[chosen[pair]]++;
         tokens[place] = pair / top_k;
         shares[place] = to_float(static_cast<const T*>(weights)[pair]);
       }
@@ -86,8 +89,12 @@ class Layer {
       float* scratch = scratches.get() + omp_get_thread_num() * scratch_size;
       Jobs::Taker slices(all_slices), strips(all_strips);
 #pragma omp for
-      for (int64_t token = 0; token < tokens_; ++token)
-        gate_up_.inputs.prepare(x + token * hidden * float_bytes(dtype), dtype, 0, hidden, input_row(token));
+      for (int64_t token = 0; token < tokens_; ++token) {
+        const auto experts = std::span(routing_.chosen).subspan(token * routing_.top_k, routing_.top_k);
+        for (const int64_t expert : experts) gate_up_.inputs.prefetch_powers(0, hidden, expert);
+        gate_up_.inputs.prepare(x + token * hidden * float_bytes(dtype), dtype, 0, hidden, experts,
+                                input_row(token));
+      }
 
       const auto take_slice = [&] {
         const auto job = slices.take();
@@ -122,6 +129,7 @@ class Layer {
     const float* factors = weight_on_input_ ? &routing_.shares[block.first] : nullptr;
     const int64_t up_first = down_.format.columns + slice.first;
     Slice following{};
+    down_.inputs.prefetch_powers(slice.first, slice.width, block.expert);
     // The up rows need not start a panel, so this computes the panels that cover them.
     for (int part = 0; part <= activation_.gated; ++part) {
       const int64_t start = part ? up_first : slice.first;
@@ -142,7 +150,8 @@ class Layer {
       if (m + 2 < block.count)
         down_.inputs.prefetch(slice.first, slice.width, inner_row(block.first + m + 2));
       activation_.apply(gate, gate + kMaxTokens * kSliceStride + up_first % kPanel, slice.width);
-      down_.inputs.prepare(gate, DType::F32, slice.first, slice.width, inner_row(block.first + m));
+      down_.inputs.prepare(gate, DType::F32, slice.first, slice.width, {&block.expert, 1},
+                           inner_row(block.first + m));
     }
     return following;
   }

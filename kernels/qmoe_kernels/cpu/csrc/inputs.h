@@ -3,11 +3,14 @@
 //   INT16     A group has a power-of-two scale. A bfloat16 value within a factor of 128 of the group's
 //             largest is exact, and any other is off by at most 2^-15 of that largest. Float32 activations
 //             add a second plane for the remainder, which is multiplied as if it were one more token.
-//   INT8      A group's largest value becomes 127. Where that would blur most of the others, the group is
-//             marked as refined, and a second plane holds its remainder. That plane is otherwise left
-//             unwritten.
+//   INT8      A group's largest value becomes 127.
 //   BFLOAT16, FLOAT32   The values themselves.
+//
+// A row of integers has room for two planes, and a mark for each group, which rounding.cpp chooses.
 #pragma once
+
+#include <atomic>
+#include <span>
 
 #include "products.h"
 
@@ -22,30 +25,58 @@ struct GroupHeader {
   float sum;      // of the scaled values, which an offset multiplies
 };
 
+// A group's mark. The second plane of a REFINED one holds its remainder, in int8. An UNROUNDED one has scales
+// of zero, and half of its values in each plane, as floats.
+enum class Precision : char { PLAIN = 0, REFINED = 1, UNROUNDED = 2 };
+
 // Only an MoE layer's own projections may take int8. Its intermediate values have long tails by nature.
 enum class Role { DENSE, EXPERT_INPUT, EXPERT_INTERMEDIATE };
 
 class InputLayout {
  public:
-  InputLayout(const Format& format, DType activations, Role role);
+  // The matrices that a row will be multiplied by. Negative ones are passed over.
+  using Experts = std::span<const int64_t>;
 
-  // Writes `count` columns of `row` from `first`, which starts a span. They end a span or the row.
-  void prepare(const void* values, DType dtype, int64_t first, int64_t count, char* row) const;
+  InputLayout(const Format& format, const char* weights, DType activations, Role role);
 
-  // Asks for the memory that `prepare` will write.
+  // Writes `count` columns of `row` from `first`, which starts a span. They end a span or the row, and only
+  // intermediate values may come in parts.
+  void prepare(const void* values, DType dtype, int64_t first, int64_t count, Experts experts,
+               char* row) const;
+
+  // Ask for the memory that `prepare` will write, and for what it will read of an expert.
   void prefetch(int64_t first, int64_t count, char* row) const;
+  void prefetch_powers(int64_t first, int64_t count, int64_t expert) const;
 
-  // For INT8, a byte for each group that is 1 if it is refined. Zeros pad them to a multiple of 8.
-  const char* marks(const char* row) const { return row + groups * group_bytes; }
+  // Of the eight groups from `first`, a multiple of 8: bit 8 * i is set if group `first + i` has the mark.
+  uint64_t marked(const char* row, int64_t first, Precision mark) const {
+    return read<uint64_t>(row + groups * group_bytes + first) / int(mark) & 0x0101010101010101;
+  }
+
+  bool is_integer() const { return product == Product::INT8 || product == Product::INT16; }
+  DType unrounded_type() const { return product == Product::INT8 ? DType::BF16 : DType::F32; }
 
   Product product;
   int planes;  // those that every group has
   int64_t group, groups, group_bytes, span_bytes, plane_bytes, row_bytes;
+  mutable std::atomic<bool> has_unrounded = false;  // in any row so far, which spares the search for marks
 
  private:
-  void prepare_int8(const void* values, DType dtype, int64_t first, int64_t count, char* row) const;
+  // Columns that are prepared together. Zeros fill the last group of `values`.
+  static constexpr int kMaxRun = 1024;
+  struct Run {
+    const float* values;
+    int64_t first, count;
+    Experts experts;
+    char* row;
+  };
+
+  void round_run(const Run& run) const;
+  template <class Rounding>
+  void round_with(Rounding rounding, const Run& run) const;
 
   const Format& format_;
+  const char* const weights_;
   const Role role_;
 };
 

@@ -59,6 +59,8 @@ QMOE_INLINE __m128i low_bytes(const i32v (&v)[2]) {
 QMOE_INLINE int count_above(f32v v, float limit) {
   return std::popcount(unsigned(_mm256_movemask_ps(f32v(v > limit))));
 }
+#else
+QMOE_INLINE int count_above(f32v v, float limit) { return -reduce_sum(v > limit); }
 #endif
 
 // The low byte of each int16 of `low`, under the high byte of that of `high`.

@@ -18,13 +18,16 @@ void multiply_blocks(const Projection& weight, const std::vector<Block>& blocks,
   const int64_t row_bytes = weight.inputs.row_bytes, panels = format.panels(), count = blocks.size();
   Jobs all_jobs(count * panels, panels, panels, tokens);
   const Buffer<char> prepared(tokens * row_bytes);
+  std::vector<int64_t> experts(tokens, -1);
+  for (const Block& block : blocks) std::fill_n(&experts[block.first], block.count, block.expert);
+  weight.inputs.prefetch_powers(0, format.columns, experts[0]);
 
 #pragma omp parallel if (tokens * format.rows * format.columns > kThreadedWork)
   {
 #pragma omp for
     for (int64_t token = 0; token < tokens; ++token)
       weight.inputs.prepare(x + token * format.columns * float_bytes(dtype), dtype, 0, format.columns,
-                            prepared.get() + token * row_bytes);
+                            {&experts[token], 1}, prepared.get() + token * row_bytes);
 
     Jobs::Taker jobs(all_jobs);
     while (const auto job = jobs.take()) {

@@ -9,10 +9,10 @@ template <class Code>
 void refine(const Panel& panel, const InputLayout& layout, const char* const* rows, int count,
             PanelRow* out) {
   const Format& format = panel.format;
+  Chunk chunk(panel, layout);
   for (int m = 0; m < count; ++m)
     for (int64_t first = 0; first < layout.groups; first += 8)
-      for (auto marks = read<uint64_t>(layout.marks(rows[m]) + first); marks; marks &= marks - 1) {
-        Chunk chunk(panel, layout);
+      for (auto marks = layout.marked(rows[m], first, Precision::REFINED); marks; marks &= marks - 1) {
         const uint32_t group = first + std::countr_zero(marks) / 8, unit = group * chunk.group_units;
         const uint32_t span = unit / uint32_t(chunk.span_units);
         chunk.header = panel.bands + span * format.span_bytes();

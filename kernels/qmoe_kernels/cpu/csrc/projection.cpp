@@ -1,6 +1,6 @@
 #include "projection.h"
 
-#include "simd.h"
+#include "dequantize.h"
 
 namespace qmoe {
 
@@ -41,6 +41,39 @@ void Projection::sum(Place place, Place next, const char* const* rows, int count
   multiply_int16(panel, inputs, planes, 2 * count, out);
   for (int m = 0; m < count; ++m)
     for (int n = 0; n < kPanel; n += kLanes) store(out[m] + n, load(out[m] + n) + load(out[count + m] + n));
+}
+
+// Multiplies the groups that were not rounded, in float32.
+void Projection::add_unrounded(Place place, const char* const* rows, int count, PanelRow* out) const {
+  constexpr int kVectors = kPanel / kLanes;
+  for (int64_t first = 0; first < inputs.groups; first += 8) {
+    uint64_t marks = 0;
+    for (int m = 0; m < count; ++m) marks |= inputs.marked(rows[m], first, Precision::UNROUNDED);
+    for (; marks; marks &= marks - 1) {
+      const int bit = std::countr_zero(marks), half = inputs.group / 2;
+      const int64_t group = first + bit / 8, column = group * inputs.group;
+      const int width = std::min(inputs.group, format.columns - column);
+      f32v weights[kVectors][kMaxSpan];
+      for (int v = 0; v < kVectors; ++v)
+        dequantize_columns(format, weights_, place.expert, place.panel * kPanel + v * kLanes, column, width,
+                           weights[v]);
+      for (int m = 0; m < count; ++m) {
+        if (!(inputs.marked(rows[m], first, Precision::UNROUNDED) >> bit & 1)) continue;
+        const char* from = rows[m] + group * inputs.group_bytes + sizeof(GroupHeader);
+        float values[kMaxSpan + kLanes];
+        with_float_type(inputs.unrounded_type(), [&]<class T>(T) {
+          for (int part = 0; part < 2; ++part, from += inputs.plane_bytes)
+            for (int k = 0; k < half; k += kLanes)
+              store(values + part * half + k, load(reinterpret_cast<const T*>(from) + k, half - k));
+        });
+        f32v sums[kVectors] = {};
+        for (int k = 0; k < width; ++k) {
+          QMOE_UNROLL (v, kVectors) sums[v] = fma(weights[v][k], splat(values[k]), sums[v]);
+        }
+        QMOE_UNROLL (v, kVectors) store(out[m] + v * kLanes, load(out[m] + v * kLanes) + sums[v]);
+      }
+    }
+  }
 }
 
 void Projection::load_terms(Place place, float* scales, float* biases) const {

@@ -28,7 +28,7 @@ class Projection {
   Projection(const Format& format, const char* weights, const float* row_scale, const char* bias,
              DType bias_dtype, DType activations, Role role = Role::DENSE)
       : format(format),
-        inputs(format, activations, role),
+        inputs(format, weights, activations, role),
         weights_(weights),
         row_scale_(row_scale),
         bias_(bias),
@@ -45,6 +45,7 @@ class Projection {
                             Use&& use) const {
     alignas(64) PanelRow sums[2 * kMaxTokens], scales, biases;
     sum(place, next, rows, count, sums);
+    if (inputs.has_unrounded) add_unrounded(place, rows, count, sums);
     QMOE_UNROLL (v, kPanel / kLanes) store(scales + v * kLanes, splat(1)), store(biases + v * kLanes, f32v{});
     if (row_scale_ || bias_) load_terms(place, scales, biases);
     for (int m = 0; m < count; ++m) {
@@ -61,6 +62,7 @@ class Projection {
 
  private:
   void sum(Place place, Place next, const char* const* rows, int count, PanelRow* out) const;
+  void add_unrounded(Place place, const char* const* rows, int count, PanelRow* out) const;
   void load_terms(Place place, float* scales, float* biases) const;
 
   const char* weights_;
