@@ -494,6 +494,15 @@ def test_compressed_tensors_prefers_names_to_regexes_to_classes(encoded, tmp_pat
     }
 
 
+def test_lost_zero_points_do_not_make_a_module_symmetric(encoded, tmp_path):
+    groups = ct_group(ct_integers(4, 32, True)), ct_group(ct_integers(4, 32, False), targets=["re:proj"])
+    parts = {key: part for key, part in encoded["ct int4"][0].items() if key != "weight_zero_point"}
+    settings = ct_settings("pack-quantized", *groups)
+    assert open_matrix(tmp_path, parts, settings, name="other").scheme.name == "int4-g32-sym"
+    with pytest.raises(QmoeError, match=r"proj\.weight_zero_point is missing"):
+        open_matrix(tmp_path, parts, settings)
+
+
 def test_modelopt_layers_each_have_their_own_algorithm(encoded, tmp_path):
     layers = {"model.mlp": {"quant_algo": "W4A16_NVFP4"}, "model.mlp.a": {"quant_algo": "NVFP4"}}
     parts = encoded["modelopt nvfp4"][0]

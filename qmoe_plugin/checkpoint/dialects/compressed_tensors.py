@@ -1,6 +1,7 @@
 """compressed-tensors, as llm-compressor writes it."""
 
 import re
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -117,12 +118,18 @@ class CompressedTensors(Dialect):
 
     def quantized(self, module: Module) -> StoredMatrix:
         """Use the closest rule that fits the tensors: targets may spell a multimodal prefix otherwise."""
-        errors = []
-        for rule in sorted(self._rules, key=lambda rule: rule.distance(module.name)):
+        errors, rules = [], sorted(self._rules, key=lambda rule: rule.distance(module.name))
+        for rule in rules:
             try:
-                return _describe(module, rule)
+                matrix = _describe(module, rule)
             except QmoeError as error:
                 errors.append(error)
+                continue
+            # Tensors that have lost their zero points fit a symmetric rule too.
+            overruled = errors and rules[0].distance(module.name) < min(2, rule.distance(module.name))
+            if overruled and rules[0].scheme == replace(rule.scheme, shift=Shift.ZERO_POINT):
+                break
+            return matrix
         raise errors[0] if errors else QmoeError(f"{module.name} is quantized, but `config_groups` is empty")
 
 
