@@ -11,6 +11,7 @@ from tests.cpu.foreign import BUILDS
 TESTS = [
     "tests/cpu/test_kernels.py",
     "tests/cpu/test_narrow_inputs.py",
+    "tests/cpu/test_uneven_inputs.py",
     "tests/host/test_attention.py",
     "tests/host/test_ops.py",
     "tests/quantizers/test_rounding.py",
