@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ if not HAS_GPU:
 
     # Its overflow checks take much of the interpreter's time, and assert nothing outside debug mode.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+# Tests neither read nor write the user's tuning.
+_cache = tempfile.TemporaryDirectory()
+os.environ["QMOE_CACHE_DIR"] = _cache.name
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 

@@ -72,10 +72,12 @@ class Backend(Protocol):
         down_bias: Tensor | None,
         activation: Activation,
         weight_on_input: bool,
+        layer_experts: int,
     ) -> Tensor:
         """x [T, H], gate_up [E, 2I or I, H], down [E, H, I], routing [T, k] -> [T, H].
 
-        The two weights may have different schemes, `float` among them.
+        The two weights may have different schemes, `float` among them. Tokens chose among
+        `layer_experts`, of which these are some or all.
         """
 
 

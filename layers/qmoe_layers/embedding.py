@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from qmoe_kernels import QmoeError, QuantizedTensor, Scheme, embedding, matmul, quantize
-from qmoe_layers.weight import WeightModule
+from qmoe_kernels.selfcheck import EmbeddingTrial, MatmulTrial, Trial
+from qmoe_layers.weight import WeightModule, check_at_first_use
 
 
 class QuantEmbedding(nn.Module):
@@ -58,11 +59,23 @@ class QuantEmbedding(nn.Module):
         return self._dtype_marker.dtype
 
     def forward(self, input: Tensor) -> Tensor:
-        return embedding(input, self.table.packed, self.dtype)
+        table = self.table.packed
+        check_at_first_use(table, input, self.dtype, lambda: [self.trial()])
+        return embedding(input, table, self.dtype)
 
     def project(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x @ table.T + bias`: the table as an output head."""
-        return matmul(x, self.table.packed, bias)
+        table = self.table.packed
+        check_at_first_use(table, x, bias is None, lambda: self.trials(x.dtype, bias))
+        return matmul(x, table, bias)
+
+    def trial(self) -> Trial:
+        """What checks the kernel of `forward`."""
+        return EmbeddingTrial(self.table.packed, self.dtype)
+
+    def trials(self, dtype: torch.dtype, bias: Tensor | None, tunable: bool = True) -> list[Trial]:
+        """What checks the kernels of `project`."""
+        return [MatmulTrial(self.table.packed, dtype, bias, tunable=tunable)]
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """A float copy of the table, [num_embeddings, embedding_dim]."""

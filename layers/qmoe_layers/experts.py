@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from qmoe_kernels import SWIGLU, Activation, QmoeError, QuantizedTensor, Scheme, fused_moe, quantize
+from qmoe_kernels.selfcheck import MoeTrial, Trial
 from qmoe_kernels.shards import join_rows
-from qmoe_layers.weight import WeightModule, frozen
+from qmoe_layers.weight import WeightModule, check_at_first_use, frozen
 
 
 class ExpertBank(nn.Module):
@@ -108,24 +109,40 @@ class QuantExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[T, H], [T, k], [T, k] -> [T, H]. An index of -1 or `num_experts` means no expert."""
-        total = None
+        total, top_k = None, top_k_index.shape[-1]
         for bank in self.banks:
             index, slots = top_k_index, bank.slots
             if slots is not None:
                 index = slots.index_select(0, index.flatten() + 1).view(index.shape).to(index.dtype)
+            gate_up, down = [segment.packed for segment in bank.gate_up], bank.down.packed
+            detail = top_k, self.activation, self.num_experts, *[segment.key for segment in gate_up]
+            check_at_first_use(down, hidden_states, detail, lambda: self.trials(hidden_states.dtype, top_k))
             part = fused_moe(
                 hidden_states,
-                [segment.packed for segment in bank.gate_up],
-                bank.down.packed,
+                gate_up,
+                down,
                 index,
                 top_k_weights,
                 gate_up_bias=bank.gate_up_bias,
                 down_bias=bank.down_bias,
                 activation=self.activation,
                 weight_on_input=self.weight_on_input,
+                layer_experts=self.num_experts,
             )
             total = part if total is None else total.float() + part
         return torch.zeros_like(hidden_states) if total is None else total.to(hidden_states.dtype)
+
+    def trials(self, dtype: torch.dtype, top_k: int) -> list[Trial]:
+        """What checks the kernels of `forward`."""
+        options = self.activation, self.weight_on_input, self.num_experts
+        return [
+            MoeTrial(
+                *([segment.packed for segment in bank.gate_up], bank.down.packed, top_k, dtype),
+                *(bank.gate_up_bias, bank.down_bias, *options),
+            )
+            for bank in self.banks
+            if top_k
+        ]
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, activation={self.activation.function}"

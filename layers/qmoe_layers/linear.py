@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from qmoe_kernels import QmoeError, QuantizedTensor, Scheme, matmul, quantize
+from qmoe_kernels.selfcheck import MatmulTrial, Trial
 from qmoe_kernels.shards import join_rows
 from qmoe_layers.embedding import QuantEmbedding
-from qmoe_layers.weight import WeightModule, frozen
+from qmoe_layers.weight import WeightModule, check_at_first_use, frozen
 
 
 class QuantLinear(nn.Module):
@@ -70,10 +71,18 @@ class QuantLinear(nn.Module):
     def project(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`, with the caller's bias in place of the layer's."""
         segments = [segment.packed for segment in self.segments]
+        detail = bias is None, *[segment.key for segment in segments[1:]]
+        check_at_first_use(segments[0], x, detail, lambda: self.trials(x.dtype, bias))
         if len(segments) == 1:
             return matmul(x, segments[0], bias)
         biases = [None] * len(segments) if bias is None else bias.split(self.heights)
         return torch.cat([matmul(x, w, part) for w, part in zip(segments, biases, strict=True)], dim=-1)
+
+    def trials(self, dtype: torch.dtype, bias: Tensor | None, tunable: bool = True) -> list[Trial]:
+        """What checks the kernels of `project`."""
+        biases = [None] * len(self.heights) if bias is None else bias.split(self.heights)
+        pairs = zip(self.segments, biases, strict=True)
+        return [MatmulTrial(segment.packed, dtype, part, tunable=tunable) for segment, part in pairs]
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """A float copy of the weight, [out_features, in_features]."""

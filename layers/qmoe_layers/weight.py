@@ -1,6 +1,6 @@
 """A packed weight as a module: it moves between devices, and saves in a form that suits them all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -9,7 +9,10 @@ from torch import Tensor, nn
 
 from qmoe_kernels import PackedWeight, QmoeError, QuantizedTensor, Scheme, pack
 from qmoe_kernels.cpu.layout import with_powers
+from qmoe_kernels.selfcheck import Trial, check
 from qmoe_kernels.tensor import TENSOR_FIELDS
+
+_uses: set[Hashable] = set()
 
 
 def frozen(tensor: Tensor | None) -> nn.Parameter | None:
@@ -138,3 +141,18 @@ class WeightModule(nn.Module):
             ):
                 if target is not None and source is not None:
                     target.copy_(source)
+
+
+def check_at_first_use(
+    weight: PackedWeight, x: Tensor, detail: Hashable, trials: Callable[[], list[Trial]]
+) -> None:
+    """Check kernels that are compiled on demand, the first time that such a weight meets such an input.
+
+    A call that is traced or captured cannot wait for the device, so it leaves that to the next.
+    """
+    if weight.spec.backend != "triton" or torch.compiler.is_compiling() or type(x) is not Tensor:
+        return
+    use = weight.key, x.device, x.dtype, detail
+    if use not in _uses and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        check(trials())
+        _uses.add(use)

@@ -7,7 +7,7 @@ import typer
 
 from qmoe_plugin.cli.inspect import printable
 
-COMMANDS = ("convert", "inspect", "compare", "bench", "doctor")
+COMMANDS = ("convert", "inspect", "compare", "bench", "tune", "doctor")
 
 app = typer.Typer(
     help="Convert, inspect and measure quantized Mixture-of-Experts models.",

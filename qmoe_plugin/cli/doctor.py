@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
     from qmoe_kernels.samples import Sample
+    from qmoe_kernels.selfcheck import Trial
 
 _PACKAGES = ("qmoe", "torch", "triton", "vllm", "transformers")
 _VARIABLES = ("QMOE_", "TRITON_INTERPRET", "VLLM_BATCH_INVARIANT", "CUDA_VISIBLE_DEVICES")
@@ -28,11 +29,14 @@ def doctor(
         list[str] | None,
         Option(help="Only compile for a GPU (sm90, gfx942, ... or all) and inspect the code. Repeatable."),
     ] = None,
+    repeats: Annotated[
+        int, Option(min=2, max=100_000, help="Runs of each kernel that must give the same bits.")
+    ] = 4,
 ) -> None:
     """Check every kernel against the reference on this machine, and print a report to paste into a bug."""
     from qmoe_kernels import QmoeError
 
-    lines = _compile(compile_for, only) if compile_for else _run(_open(device), only)
+    lines = _compile(compile_for, only) if compile_for else _run(open_device(device), only, repeats)
     count = failures = 0
     for line, fault in lines:
         if not count:
@@ -45,7 +49,8 @@ def doctor(
     raise Exit(int(failures > 0))
 
 
-def _open(name: str | None) -> "torch.device":
+def open_device(name: str | None) -> "torch.device":
+    """By default, a GPU if there is one."""
     import torch
 
     from qmoe_kernels import QmoeError
@@ -73,16 +78,28 @@ def _environment() -> Iterator[str]:
     )
 
 
-def _check_layers(sample: "Sample", device: "torch.device") -> str:
+def _trials(sample: "Sample", device: "torch.device", repeats: int) -> list["Trial"]:
     from qmoe_kernels import pack
-    from qmoe_kernels.selfcheck import check_embedding, check_matmul, check_moe
+    from qmoe_kernels.selfcheck import EmbeddingTrial, MatmulTrial, MoeTrial
 
     shapes = ((256, 1024), (16, 256, 1024), (16, 1024, 128))
     linear, gate_up, down = (pack(sample.weight(shape, device)) for shape in shapes)
-    check_embedding(linear, sample.dtype)
-    check_matmul(linear, sample.dtype)
-    check_moe([gate_up], down, 4, sample.dtype)
-    return f" ({linear.kernel})"
+    return [
+        EmbeddingTrial(linear, sample.dtype, repeats=repeats),
+        MatmulTrial(linear, sample.dtype, repeats=repeats, tunable=False),
+        MoeTrial([gate_up], down, 4, sample.dtype, repeats=repeats, tunable=False),
+    ]
+
+
+def _check_layers(trials: Callable[[], list["Trial"]]) -> str:
+    """A kernel that fails is a fault here, even though a load would go on with another."""
+    from qmoe_kernels import QmoeError
+    from qmoe_kernels.selfcheck import check
+
+    made = trials()
+    if dropped := check(made):
+        raise QmoeError("; ".join(dropped))
+    return f" ({made[0].weights[0].kernel})"
 
 
 def _check_call(call: Callable[[], "torch.Tensor"]) -> str:
@@ -97,10 +114,12 @@ def _check_call(call: Callable[[], "torch.Tensor"]) -> str:
     return ""
 
 
-def _run(device: "torch.device", only: str) -> Iterator[tuple[str, str]]:
+def _run(device: "torch.device", only: str, repeats: int) -> Iterator[tuple[str, str]]:
     from qmoe_kernels.samples import SAMPLES, library_calls
 
-    checks = {sample.name: partial(_check_layers, sample, device) for sample in SAMPLES}
+    checks = {
+        sample.name: partial(_check_layers, partial(_trials, sample, device, repeats)) for sample in SAMPLES
+    }
     checks |= {name: partial(_check_call, call) for name, call in library_calls(device).items()}
     for name, check in checks.items():
         try:

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from qmoe_kernels import QmoeError, Scheme
 from qmoe_kernels.tensor import FLOAT_DTYPES
+from qmoe_layers import check_model
 from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.skeleton import build_model, default_dtype
@@ -52,6 +53,7 @@ def from_pretrained(
     dtype = dtype or default_dtype(checkpoint)
     layers = QuantizedLayers(Builder(device, dtype, schemes, quantize_activations))
     model, placement = build_model(checkpoint, layers, dtype, device)
+    check_model(model, dtype)
     model._qmoe_unused = read_unused(checkpoint, placement.unused)
     model.name_or_path = model.config.name_or_path = str(path_or_id)
     return graft(model, SavesQuantized)

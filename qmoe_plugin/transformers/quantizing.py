@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 from qmoe_kernels import QmoeError, Scheme
-from qmoe_layers import WeightModule
+from qmoe_layers import WeightModule, check_model
 from qmoe_plugin.checkpoint import checkpoint_from_tensors, open_checkpoint
 from qmoe_plugin.checkpoint.config import CONFIG
 from qmoe_plugin.checkpoint.skeleton import Placement, place, swap_layers
@@ -71,7 +72,7 @@ def quantize_model(
         check_attachments(name, module, is_replaced(module))
     if isinstance(model, PreTrainedModel) and not hasattr(model, "_qmoe_unused"):
         _recover_unused(model)
-    swap_layers(model, placement, QuantizedLayers(builder, devices))
+    swap_layers(model, placement, QuantizedLayers(builder, devices), partial(check_model, model, dtype))
     for name, module in changing.items():
         move_hooks(module, model.get_submodule(name))
     return graft(model, SavesQuantized) if isinstance(model, PreTrainedModel) else model

@@ -1,35 +1,31 @@
-"""Compile and check every kernel variant that a loaded model can reach, before any graph is captured."""
+"""Check and tune every kernel that a loaded model can reach, before any graph is captured."""
 
+import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.linear import ReplicatedLinear
 
+from qmoe_kernels.selfcheck import Trial, check
 from qmoe_layers import QuantEmbedding, QuantExperts, QuantLinear
 
 
-def warm_up(model: Any, dtype: torch.dtype) -> None:
-    from qmoe_kernels.selfcheck import check_embedding, check_matmul, check_moe
+def _trials(layer: Any, dtype: torch.dtype) -> Iterator[Trial]:
+    module = getattr(layer, "quantized", None)
+    if isinstance(module, QuantEmbedding):
+        yield module.trial()
+    if isinstance(module, QuantEmbedding | QuantLinear):
+        # Ranks that share no cache could choose other kernels for a router, and so other experts for a token.
+        tunable = not isinstance(layer, ReplicatedLinear)
+        # Some models use their embedding as the output head; only some ranks and calls add the bias.
+        bias = getattr(layer, "bias", None)
+        for each in (None,) if bias is None else (None, bias):
+            yield from module.trials(getattr(layer, "out_dtype", None) or dtype, each, tunable)
+    if isinstance(module, QuantExperts):
+        yield from module.trials(dtype, layer.top_k)
 
-    for layer in model.modules():
-        module = getattr(layer, "quantized", None)
-        if isinstance(module, QuantEmbedding):
-            check_embedding(module.table.packed, module.dtype)
-        if isinstance(module, QuantEmbedding | QuantLinear):
-            # Some models use their embedding as the output head; only some ranks and calls add the bias.
-            segments = [module.table] if isinstance(module, QuantEmbedding) else module.segments
-            bias = getattr(layer, "bias", None)
-            for segment in segments:
-                for part in (None,) if bias is None else (None, bias[: segment.shape[0]]):
-                    check_matmul(segment.packed, getattr(layer, "out_dtype", None) or dtype, part)
-        if isinstance(module, QuantExperts):
-            for bank in module.banks:
-                check_moe(
-                    [segment.packed for segment in bank.gate_up],
-                    bank.down.packed,
-                    layer.top_k,
-                    dtype,
-                    gate_up_bias=bank.gate_up_bias,
-                    down_bias=bank.down_bias,
-                    activation=module.activation,
-                    weight_on_input=module.weight_on_input,
-                )
+
+def warm_up(model: Any, dtype: torch.dtype) -> None:
+    logging.getLogger("qmoe").parent = logging.getLogger("vllm")
+    check([trial for layer in model.modules() for trial in _trials(layer, dtype)], tune_seconds=None)

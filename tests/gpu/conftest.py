@@ -1,8 +1,12 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
+import torch
+
+from qmoe_kernels.triton.launch import INTERPRETED, assuming, target_of
 
 
 @pytest.fixture
@@ -16,3 +20,10 @@ def compiling():
         )
 
     return run
+
+
+@pytest.fixture
+def few_processors():
+    """So that a persistent block takes several tiles of a small layer."""
+    with assuming(replace(target_of(torch.device("cpu" if INTERPRETED else "cuda")), processors=2)):
+        yield

@@ -1,6 +1,7 @@
 """Which launches the ops make, read from a recording."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from qmoe_kernels import fused_moe, matmul, pack, selfcheck
 from qmoe_kernels.samples import SAMPLES
 from qmoe_kernels.triton.audit import blank_weight, launches
 from qmoe_kernels.triton.binary import variant
-from qmoe_kernels.triton.launch import INTERPRETED, assuming, launch
+from qmoe_kernels.triton.launch import _compile_and_run, assuming
 from qmoe_kernels.triton.target import TARGETS
 
 NAMED = {sample.name: sample for sample in SAMPLES}
@@ -34,7 +35,7 @@ def inputs(tokens, width, top_k=2):
 @pytest.fixture(autouse=True)
 def only_warming(monkeypatch):
     """Recorded launches give no results to compare."""
-    monkeypatch.setattr(selfcheck, "agrees", lambda *_: True)
+    monkeypatch.setattr(selfcheck.Trial, "verify", lambda trial, tokens: trial.batch(tokens)())
     monkeypatch.setattr(selfcheck, "_checked", set())
 
 
@@ -82,7 +83,9 @@ def layer_launches(sample, experts, top_k, hidden, intermediate, tokens):
     "shape", [(128, 8, 2048, 768), (512, 10, 2048, 512), (32, 4, 2880, 2880), (32, 8, 1024, 512)]
 )
 def test_decode_takes_three_launches(name, shape):
-    assert {len(layer_launches(NAMED[name], *shape, tokens)) for tokens in (1, 16, 64)} == {3}
+    """Quantized activations take one more before each projection."""
+    expected = 3 if NAMED[name].inputs is None else 5
+    assert {len(layer_launches(NAMED[name], *shape, tokens)) for tokens in (1, 16, 64)} == {expected}
 
 
 @pytest.mark.parametrize("name", ["int4-g64 x bfloat16", "fp8-block x fp8-block-1x128"])
@@ -110,5 +113,62 @@ def test_a_kernel_that_does_not_fit_runs_with_fewer_stages():
             raise triton.OutOfResources(2, 1, "shared memory")
 
     tried = []
-    launch({(1,): start}, (1,), torch.device("cpu" if INTERPRETED else "cuda"), num_stages=4)
+    _compile_and_run(start, [], {"num_stages": 4})
     assert tried == [4, 3, 2]
+
+
+LAYERS = {"qwen3-30b": (128, 8, 2048, 768), "deepseek-v3": (256, 8, 7168, 2048), "gpt-oss": (32, 4, 2880, 2880)}
+LINEARS = {
+    "qwen3-30b": [(5120, 2048), (4096, 2048), (512, 2048), (2048, 4096), (128, 2048), (151936, 2048)],
+    "deepseek-v3": [(1536, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (7168, 2048), (256, 7168)],
+    "gpt-oss": [(5120, 2880), (512, 2880), (2880, 4096), (201088, 2880)],
+}
+FORMATS = ["int4-g64 x bfloat16", "mxfp4 x bfloat16", "fp8-block x fp8-block-1x128"]
+EDGES = sorted({1, 4096, *(2**power + step for power in range(1, 12) for step in (0, 1))})
+H100 = TARGETS["sm90"]
+
+
+def products(recorded):
+    return [(each.grid, each.arguments[-1]) for each in recorded if each.kernel.__name__ == "product"]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("model", LINEARS)
+def test_a_linear_layer_keeps_half_of_an_h100_busy(model, name):
+    """The smallest piece of work is one step of 128 inputs, for 64 channels and 16 tokens."""
+    for rows, width in LINEARS[model]:
+        weight = blank_weight(NAMED[name], (rows, width))
+        for tokens in EDGES:
+            x = torch.empty(tokens, width, dtype=torch.bfloat16)
+            ((grid, _),) = products(launches(partial(matmul, x, weight), H100))
+            assert grid[0] * grid[1] >= min(66, rows // 64 * (width // 128) * -(-tokens // 16)), (rows, tokens)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("model", LAYERS)
+def test_experts_keep_half_of_an_h100_busy(model, name):
+    """Only blocks with rows count, when the tokens reach half as many experts as they could."""
+    experts, top_k, hidden, intermediate = LAYERS[model]
+    for tokens in EDGES:
+        found = products(layer_launches(NAMED[name], *LAYERS[model], tokens))
+        for (grid, plan), width in zip(found, (intermediate, hidden), strict=True):
+            busy = top_k * -(-max(tokens // 2, 1) // plan.rows) * -(-width // plan.columns)
+            touched = min(experts, tokens * top_k) // 2 * -(-width // plan.columns)
+            assert min(grid[0], max(busy, touched)) >= 66, tokens
+
+
+def test_a_rank_expects_its_share_of_the_pairs():
+    weights = [blank_weight(SAMPLES[0], shape) for shape in ((16, 1536, 2048), (16, 2048, 768))]
+    x, *routing = inputs(128, 2048, 8)
+
+    def heights(**options):
+        return {plan.rows for _, plan in products(launches(partial(fused_moe, x, *weights, *routing, **options), H100))}
+
+    assert (heights(), heights(layer_experts=128)) == ({64}, {16})
+
+
+def test_fp8_prefill_is_persistent_and_quantizes_in_its_epilogue():
+    recorded = layer_launches(NAMED[FORMATS[2]], *LAYERS["qwen3-30b"], 4096)
+    names = [each.kernel.__name__ for each in recorded]
+    assert names == ["_sort", "_list_slots", "_quantize", "product", "product", "_add_up"]
+    assert [(grid, plan.persistent, plan.channels) for grid, plan in products(recorded)] == [((132, 1), True, 256)] * 2

@@ -32,15 +32,9 @@ MUTATIONS = {
 
 
 def check(scheme):
-    selfcheck._checked.clear()
     shapes = (3, 48, 120), (3, 120, 24)
     gate_up, down = (pack(quantize(torch.randn(shape).bfloat16() / 8, scheme), "triton") for shape in shapes)
-    selfcheck.check_moe([gate_up], down, 2, torch.bfloat16)
-
-
-@pytest.fixture(autouse=True)
-def one_token_count(monkeypatch):
-    monkeypatch.setattr("qmoe_kernels.triton.moe_token_counts", lambda *_: [5])
+    selfcheck.MoeTrial([gate_up], down, 2, torch.bfloat16, repeats=1).verify(5)
 
 
 @pytest.mark.parametrize("name", MUTATIONS)

@@ -13,7 +13,7 @@ from qmoe_kernels import (
     quantize,
 )
 from qmoe_kernels.schemes import FP8_CHANNEL, Shift, affine, fp8_block
-from qmoe_kernels.triton import moe as kernels
+from qmoe_kernels.triton import sorting
 from qmoe_kernels.triton.launch import INTERPRETED, assuming
 from qmoe_kernels.triton.target import TARGETS
 from tests.kernels.oracle import assert_near, moe, real, routing
@@ -82,7 +82,7 @@ def test_float16_activations_meet_weights_that_float16_cannot_hold(scheme, weigh
 )
 def test_routing(experts, tokens, skewed, monkeypatch):
     """Scanned with either bound, several tiles to an expert, and sorted in more than one block."""
-    monkeypatch.setattr(kernels, "_SORT_BLOCK", 64)
+    monkeypatch.setattr(sorting, "_BLOCK", 64)
     weights = torch.randn(experts, 32, 16) / 4, torch.randn(experts, 16, 16) / 4
     x, (index, shares) = torch.randn(tokens, 16), routing(tokens, experts, 2)
     if skewed:

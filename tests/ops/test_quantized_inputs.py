@@ -74,8 +74,10 @@ def test_experts(name, tokens, weight_on_input):
         for run in (on_triton, on_reference)
     )
     # FP8 tensor cores keep few bits, so now and then a value between the projections takes the next code.
-    rows = ((found - expected).abs().amax(1) < 0.02 * expected.abs().amax(1)).float().mean()
-    assert rows >= (0.6 if DEVICE == "cuda" else 1)
+    # That moves it by an eighth at most, and it is one term of many.
+    errors = (found - expected).abs().amax(1) / expected.abs().amax(1)
+    assert (errors < 0.02).float().mean() >= (0.9 if DEVICE == "cuda" else 1)
+    assert errors.max() < 0.125
 
 
 @pytest.mark.parametrize("name", PAIRS)

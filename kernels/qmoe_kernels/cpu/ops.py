@@ -109,6 +109,7 @@ def fused_moe(
     down_bias: Tensor | None,
     activation: Activation,
     weight_on_input: bool,
+    layer_experts: int,
 ) -> Tensor:
     x, ids, shares = x.contiguous(), top_k_index.contiguous(), top_k_weights.contiguous()
     gate_up_bias, down_bias = _dense(gate_up_bias), _dense(down_bias)

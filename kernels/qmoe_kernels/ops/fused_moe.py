@@ -29,13 +29,16 @@ def fused_moe(
     down_bias: Tensor | None = None,
     activation: Activation = SWIGLU,
     weight_on_input: bool = False,
+    layer_experts: int | None = None,
 ) -> Tensor:
     """For each token of x [T, H], the weighted sum of its experts' outputs.
 
     `gate_up` is [E, 2I, H] with gate first ([E, I, H] if the activation is not gated), or a list of segments
     whose rows add up to that. `down` is [E, H, I]. The routing tensors are [T, k]; an index of -1 or E
     contributes nothing. With `weight_on_input` the router's weight scales an expert's input instead of its
-    output. Gradients reach x, the router's weights and the biases.
+    output. If these experts are only some of a layer's, `layer_experts` says how many it has, so that the
+    kernels expect the right number of tokens for each. Gradients reach x, the router's weights and the
+    biases.
     """
     segments = [
         as_packed(part)
@@ -81,6 +84,7 @@ def fused_moe(
         activation.limit,
         activation.up_offset,
         weight_on_input,
+        max(layer_experts or 0, experts),
     )
 
 
@@ -164,6 +168,7 @@ def _kernel(
     limit: float,
     up_offset: float,
     weight_on_input: bool,
+    layer_experts: int,
 ) -> Tensor:
     gate_up = PackedWeight.from_operands(gate_up_operands, gate_up_key)
     down = PackedWeight.from_operands(down_operands, down_key)
@@ -171,7 +176,16 @@ def _kernel(
         return x.new_zeros(x.shape)
     activation = _activation(function, gated, alpha, limit, up_offset)
     return get_backend(down.spec.backend).fused_moe(
-        x, gate_up, down, top_k_index, top_k_weights, gate_up_bias, down_bias, activation, weight_on_input
+        x,
+        gate_up,
+        down,
+        top_k_index,
+        top_k_weights,
+        gate_up_bias,
+        down_bias,
+        activation,
+        weight_on_input,
+        layer_experts,
     )
 
 

@@ -72,6 +72,7 @@ def fused_moe(
     down_bias: Tensor | None,
     activation: Activation,
     weight_on_input: bool,
+    layer_experts: int,
 ) -> Tensor:
     out = x.new_zeros(len(x), down.shape[1], dtype=torch.float32)
     for expert in top_k_index.unique().tolist():

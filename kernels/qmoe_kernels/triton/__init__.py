@@ -3,10 +3,11 @@
 from qmoe_kernels.triton.affine import quantize_affine
 from qmoe_kernels.triton.inputs import quantize_activations
 from qmoe_kernels.triton.layout import pack, unpack
-from qmoe_kernels.triton.matmuls import coded_matmul, gather_matmul, grouped_matmul, matmul
-from qmoe_kernels.triton.moe import fused_moe
+from qmoe_kernels.triton.linear import linear_problem, matmul
+from qmoe_kernels.triton.matmuls import coded_matmul, gather_matmul, grouped_matmul
+from qmoe_kernels.triton.moe import fused_moe, moe_problem
 from qmoe_kernels.triton.rows import dequantize, embedding
-from qmoe_kernels.triton.support import describe, matmul_token_counts, moe_token_counts, quantizes_input
+from qmoe_kernels.triton.support import describe, grouped_token_counts, quantizes_input
 
 __all__ = [
     "coded_matmul",
@@ -16,9 +17,10 @@ __all__ = [
     "fused_moe",
     "gather_matmul",
     "grouped_matmul",
+    "grouped_token_counts",
+    "linear_problem",
     "matmul",
-    "matmul_token_counts",
-    "moe_token_counts",
+    "moe_problem",
     "pack",
     "quantize_activations",
     "quantize_affine",

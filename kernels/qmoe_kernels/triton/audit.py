@@ -1,4 +1,4 @@
-"""Compile the launches that the ops pick for a GPU, without one, and look for what would make them slow."""
+"""Compile the launches that the ops pick for a GPU, without one, and look for what is wrong or slow."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from qmoe_kernels.activation import CLAMPED_SWIGLU
+from qmoe_kernels.activation import CLAMPED_SWIGLU, SWIGLU
 from qmoe_kernels.backend import use_backend
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.embedding import embedding
@@ -15,13 +15,13 @@ from qmoe_kernels.ops.fused_moe import fused_moe
 from qmoe_kernels.ops.matmul import matmul
 from qmoe_kernels.packed import PackedWeight, pack
 from qmoe_kernels.samples import SAMPLES, Sample, library_calls
-from qmoe_kernels.triton import steps
-from qmoe_kernels.triton.binary import Binary, compile_launch, read_binary, variant
+from qmoe_kernels.triton import hazards, linear_problem, moe_problem, steps
+from qmoe_kernels.triton.binary import Binary, compile_launch, compilers, read_binary, variant
 from qmoe_kernels.triton.kernel import Plan
 from qmoe_kernels.triton.launch import INTERPRETED, Launch, assuming, recording
 from qmoe_kernels.triton.plans import is_native
-from qmoe_kernels.triton.support import matmul_token_counts, moe_token_counts
 from qmoe_kernels.triton.target import Target
+from qmoe_kernels.triton.tuning.choices import RANGES, Choice, Problem, trying
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768
 """The layer of Qwen3-30B-A3B."""
@@ -64,10 +64,24 @@ def blank_weight(sample: Sample, shape: tuple[int, ...]) -> PackedWeight:
     return replace(packed, operands=[torch.empty_like(part, device=_CPU) for part in packed.operands])
 
 
+def _with_choice(choice: Choice, call: Callable[[], object]) -> None:
+    with trying(choice):
+        call()
+
+
+def _every_candidate(prefix: str, problem: Problem, call: Callable[[], object]) -> Workloads:
+    """A variant does not depend on the size of the batch, only on the choice that was made for it."""
+    return {
+        f"{prefix}{end} tokens{f', candidate {rank}' * (rank > 0)}": partial(_with_choice, choice, call)
+        for end in RANGES
+        for rank, choice in enumerate(problem.candidates(end))
+    }
+
+
 def _layer_workloads(sample: Sample, thorough: bool) -> Workloads:
     """Unless `thorough`, only gate and up are in the sample's format, so that samples share the rest."""
     gate_up = blank_weight(sample, (EXPERTS, 2 * INTERMEDIATE, HIDDEN))
-    down = blank_weight(sample if thorough else SAMPLES[0], (EXPERTS, HIDDEN, INTERMEDIATE))
+    down = blank_weight(sample if thorough else Sample("int4-g64", dtype=sample.dtype), (EXPERTS, HIDDEN, INTERMEDIATE))
     empty = partial(torch.empty, dtype=sample.dtype)
 
     def layer(tokens: int, **extras: object) -> None:
@@ -77,10 +91,10 @@ def _layer_workloads(sample: Sample, thorough: bool) -> Workloads:
     work: Workloads = {"decode": partial(layer, DECODE), "prefill": partial(layer, PREFILL)}
     if thorough:
         linear = blank_weight(sample, (HIDDEN, HIDDEN))
-        for tokens in moe_token_counts([gate_up], down, TOP_K, sample.dtype, True):
-            work[f"{tokens} tokens"] = partial(layer, tokens)
-        for tokens in matmul_token_counts(linear, sample.dtype):
-            work[f"matmul, {tokens} tokens"] = partial(matmul, empty(tokens, HIDDEN), linear, empty(HIDDEN))
+        experts = moe_problem(gate_up, down, sample.dtype, TOP_K, None, None, SWIGLU, False, EXPERTS)
+        work |= _every_candidate("", experts, partial(layer, 1))
+        dense = partial(matmul, empty(1, HIDDEN), linear, empty(HIDDEN))
+        work |= _every_candidate("matmul, ", linear_problem(linear, sample.dtype, empty(HIDDEN)), dense)
         biases = {"gate_up_bias": empty(EXPERTS, 2 * INTERMEDIATE), "down_bias": empty(EXPERTS, HIDDEN)}
         work["every option"] = partial(
             layer, DECODE, activation=CLAMPED_SWIGLU, weight_on_input=True, **biases
@@ -90,7 +104,7 @@ def _layer_workloads(sample: Sample, thorough: bool) -> Workloads:
 
 
 def workloads(target: Target) -> Workloads:
-    """Decode and prefill in every format that the target runs, and the other ops. On sm90, every tile too."""
+    """Decode and prefill in each format that the target runs, and the other ops. On sm90, all candidates."""
     found: Workloads = {}
     with assuming(target):
         for sample in SAMPLES:
@@ -129,8 +143,21 @@ def _loop_faults(launch: Launch, plan: Plan, binary: Binary) -> Iterator[str]:
     bits = plan.w.low_bits or plan.w.bits or 8 * w.codes.dtype.itemsize
     inputs = plan.rows * plan.x.depth // plan.x.packing * x.rows.codes.dtype.itemsize // _threads(plan)
     wanted = plan.channels * plan.x.depth * bits // 8 // _threads(plan) + inputs // 16 * 16
+    if plan.persistent:
+        wanted = inputs // 16 * 16
+        if not any(line.startswith("UTMALDG") for line in binary.loop):
+            yield "the copy engine does not bring the weights"
     if 16 * sum(bool(_WIDE_LOAD.match(line)) for line in binary.loop) < wanted:
         yield "weight loads are narrower than 128 bits"
+
+
+def _miscompiles(binary: Binary, warps: int) -> Iterator[str]:
+    if race := next(hazards.register_races(binary.code), None):
+        yield f"a race: `{race}` overwrites a register that a wgmma still reads"
+    if warps > 4 and (refill := next(hazards.early_refills(binary.code), None)):
+        yield f"a race: `{refill}` refills shared memory that other warps may still read"
+    if re.search(r"add\.[su]16x2", binary.assembly):
+        yield "add.s16x2, whose constant the assembler of CUDA 12.9 can lose"
 
 
 def _inspect(target: Target, workload: str, launch: Launch) -> Finding:
@@ -144,6 +171,8 @@ def _inspect(target: Target, workload: str, launch: Launch) -> Finding:
         kernel = plan.name
         per_weight = len(binary.loop) * _threads(plan) / (plan.channels * plan.x.depth)
         faults += _loop_faults(launch, plan, binary)
+    if target.capability == 90:
+        faults += _miscompiles(binary, launch.options.get("num_warps", 4))
     return Finding(target.name, workload, kernel, binary.shared_memory, binary.registers, per_weight, faults)
 
 
@@ -151,9 +180,11 @@ def audit(target: Target, wanted: Callable[[str], bool]) -> Iterator[Finding]:
     """Each distinct kernel of the workloads whose names are wanted."""
     if INTERPRETED:
         raise QmoeError("kernels cannot be compiled while TRITON_INTERPRET is set")
-    calls, seen = workloads(target), set()
+    calls, distinct = workloads(target), {}
     for name in filter(wanted, calls):
         for launch in launches(calls[name], target):
-            if (key := variant(launch, target)) not in seen:
-                seen.add(key)
-                yield _inspect(target, name, launch)
+            distinct.setdefault(variant(launch, target), (name, launch))
+    with compilers() as pool:
+        for each, future in [(each, pool.submit(_inspect, target, *each)) for each in distinct.values()]:
+            # Python 3.11's parser can fail when threads take turns in it.
+            yield _inspect(target, *each) if isinstance(future.exception(), SystemError) else future.result()

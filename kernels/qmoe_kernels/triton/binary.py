@@ -1,29 +1,33 @@
 """Compiling a recorded launch for any target, with no device, and reading what came out."""
 
+import os
 import re
 import subprocess
 import tempfile
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from qmoe_kernels.triton import compat
+from qmoe_kernels.triton.hazards import Code
 from qmoe_kernels.triton.launch import Launch, for_compiler
 from qmoe_kernels.triton.target import Target
 
-_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?(.*?);")
+_MOST_THREADS = 16
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(.*?) *;")
 _AMD_BLOCK = re.compile(r"^(?:\.L|; %)([\w.]+):(.*\n(?: +;.*\n)*)((?:(?!\.LBB|; %bb).*\n)*)", re.MULTILINE)
 _MMA = re.compile(r"\w*MMA|v_mfma")
+_WORK = re.compile(r"\w*MMA|LDGSTS|UTMALDG")
 
 
 @dataclass(frozen=True)
 class Binary:
     """`spilled` is in bytes for each thread, and `assembly` is PTX or AMD's. `loop` is the machine code of
-    the innermost loop that holds a matrix instruction.
+    the innermost loop that holds a matrix instruction, and `code` is all of it, on NVIDIA.
     """
 
     shared_memory: int
@@ -31,39 +35,53 @@ class Binary:
     spilled: int
     assembly: str
     loop: list[str]
+    code: Code
 
 
-def _gpu_target(target: Target) -> GPUTarget:
-    return (
-        GPUTarget("cuda", target.capability, 32) if target.capability else GPUTarget("hip", target.name, 64)
-    )
-
-
-def _specialize(launch: Launch, target: Target) -> tuple[Any, ...]:
-    """What `JITFunction.run` does before it compiles, so that the hints are those of a real launch."""
-    kernel, backend = launch.kernel, make_backend(_gpu_target(target))
-    if not isinstance(kernel, JITFunction):
-        kernel = JITFunction(kernel.fn, **kernel.kwargs)
-    arguments = (for_compiler(argument, target) for argument in launch.arguments)
-    keywords = launch.options | {"debug": bool(kernel.debug)}
-    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    return kernel, backend, keywords, *bind(*arguments, **keywords)
+def _for_triton(launch: Launch, target: Target) -> tuple[Any, list[Any], dict[str, Any], GPUTarget]:
+    gpu = GPUTarget("cuda", target.capability, 32) if target.capability else GPUTarget("hip", target.name, 64)
+    return launch.kernel, for_compiler(launch.arguments, target), launch.options, gpu
 
 
 def variant(launch: Launch, target: Target) -> tuple[Any, ...]:
     """Equal for launches that Triton serves with one compiled kernel."""
-    *_, specialization, options = _specialize(launch, target)
-    return launch.kernel.fn, *specialization, str(options)
+    return compat.variant(*_for_triton(launch, target))
 
 
 def compile_launch(launch: Launch, target: Target) -> Any:
-    kernel, *bound = _specialize(launch, target)
-    options, *signature = kernel._pack_args(*bound)
-    return triton.compile(ASTSource(kernel, *signature), target=_gpu_target(target), options=vars(options))
+    return compat.compile_for(*_for_triton(launch, target))
+
+
+def compilers() -> ThreadPoolExecutor:
+    """A thread for each core. Triton's passes and the assembler run outside Python's lock."""
+    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+
+
+def compile_ahead(launches: Iterable[tuple[Launch, Target]], seconds: float) -> None:
+    """Fill Triton's disk cache, for about that long. A kernel that fails will fail again when launched."""
+    distinct = {variant(*each): each for each in launches}
+    with compilers() as pool:
+        wait([pool.submit(compile_launch, *each) for each in distinct.values()], min(seconds, 86400))
+        pool.shutdown(cancel_futures=True)
 
 
 def _innermost(loops: Iterable[list[str]]) -> list[str]:
     return min((loop for loop in loops if any(map(_MMA.match, loop))), key=len, default=[])
+
+
+def _usual_pass(code: Code, jumps: dict[int, int], start: int, end: int) -> list[str]:
+    """A loop, less the stretches without products or copies that it can jump over. In a flattened loop
+    those begin and finish a tile.
+    """
+    lines, resume = [], start
+    for at, line in code:
+        if resume <= at <= end:
+            lines.append(line)
+            if at < jumps.get(at, 0) <= end and not any(
+                _WORK.match(text) for place, text in code if at < place < jumps[at]
+            ):
+                resume = jumps[at]
+    return lines
 
 
 def _read_nvidia(compiled: Any) -> Binary:
@@ -73,11 +91,12 @@ def _read_nvidia(compiled: Any) -> Binary:
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file.name]
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     code = [(int(address, 16), line) for address, line in _INSTRUCTION.findall(text)]
-    jumps = [(address, re.match(r"BRA.*0x(\w+)", line)) for address, line in code]
-    loops = [[line for at, line in code if int(jump[1], 16) <= at <= end] for end, jump in jumps if jump]
+    bare = [(address, re.sub(r"^@\S+ ", "", line)) for address, line in code]
+    jumps = {at: int(jump[1], 16) for at, line in bare if (jump := re.match(r"BRA.*0x(\w+)", line))}
+    loops = [_usual_pass(bare, jumps, start, end) for end, start in jumps.items() if start < end]
     ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", text)
     return Binary(
-        compiled.metadata.shared, int(registers), int(stack), compiled.asm["ptx"], _innermost(loops)
+        compiled.metadata.shared, int(registers), int(stack), compiled.asm["ptx"], _innermost(loops), code
     )
 
 
@@ -93,7 +112,9 @@ def _read_amd(compiled: Any) -> Binary:
     (registers,), (spilled,) = (
         re.findall(rf"\.{name}:\s+(\d+)", text) for name in ("vgpr_count", "private_segment_fixed_size")
     )
-    return Binary(compiled.metadata.shared, int(registers), int(spilled), text, _innermost(loops.values()))
+    return Binary(
+        compiled.metadata.shared, int(registers), int(spilled), text, _innermost(loops.values()), []
+    )
 
 
 def read_binary(compiled: Any) -> Binary:

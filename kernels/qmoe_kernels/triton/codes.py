@@ -20,9 +20,10 @@ def decode_float(values: tl.tensor) -> tl.tensor:
 
 @device_function
 def decode_e4m3(codes: tl.tensor) -> tl.tensor:
-    """Laid over a float16, subnormal codes fall on its subnormals, and only the bias differs."""
+    """Laid over a float16, subnormal codes fall on its subnormals, and only the bias and NaN differ."""
     codes = codes.to(tl.uint32)
-    return _as_float16((codes & 0x80) << 8 | (codes & 0x7F) << 7) * 256.0
+    size = tl.where(codes & 0x7F == 0x7F, 0x7FFF, (codes & 0x7F) << 7)
+    return _as_float16((codes & 0x80) << 8 | size) * 256.0
 
 
 @device_function

@@ -7,10 +7,11 @@ import triton.language as tl
 
 from qmoe_kernels.activation import Activation, Nonlinearity
 from qmoe_kernels.triton.launch import device_function
+from qmoe_kernels.triton.target import Parameters
 
 
 @dataclass(frozen=True)
-class Gate:
+class Gate(Parameters):
     """An `Activation` for a kernel."""
 
     function: Any

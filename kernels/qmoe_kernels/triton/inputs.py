@@ -17,7 +17,7 @@ from qmoe_kernels.schemes import FLOAT, ScaleCode, Scheme
 from qmoe_kernels.triton import plain
 from qmoe_kernels.triton.codes import TINY
 from qmoe_kernels.triton.intrinsics import await_inputs, convert, divide
-from qmoe_kernels.triton.launch import aligned, device_function, launch, target_of
+from qmoe_kernels.triton.launch import aligned, cdiv, device_function, launch, target_of
 from qmoe_kernels.triton.layout import plain_operand
 from qmoe_kernels.triton.numbers import Numbers, load_floats, load_integers, numbers
 from qmoe_kernels.triton.operands import Operand, plain_format
@@ -87,26 +87,33 @@ def prepare(
 
 
 @device_function
-def read(x: tl.tuple, rows: tl.tuple, step: tl.tensor, X: tl.constexpr, Q: tl.constexpr) -> tuple:
-    """One step as codes and scales: as stored, or quantized to `Q` as `reference.inputs` defines."""
+def encode(values: tl.tensor, Q: tl.constexpr) -> tuple:
+    """float32 [rows, whole blocks] as the codes and block scales of `Q`, as `reference.inputs` defines."""
+    COUNT: tl.constexpr = values.shape[0]
+    WIDTH: tl.constexpr = values.shape[1]
     scales = 1.0
+    if Q.scaled:
+        blocks = values.reshape(COUNT, WIDTH // Q.group, Q.group)
+        scales = Q.encode_scale(divide(tl.max(tl.abs(blocks), 2), Q.largest), Q.target)
+        values = divide(blocks, Q.decode_scale(scales)[:, :, None]).reshape(COUNT, WIDTH)
+    codes = Q.encode_element(values, Q.target)
+    if Q.packing == 2:
+        low, high = codes.reshape(COUNT, WIDTH // 2, 2).split()
+        codes = low | high << 4
+    return codes, scales
+
+
+@device_function
+def read(x: tl.tuple, rows: tl.tuple, step: tl.tensor, X: tl.constexpr, Q: tl.constexpr) -> tuple:
+    """One step as codes and scales: as stored, or quantized to `Q`."""
     if Q is None:
-        codes = plain.load_codes(x.rows, 0, rows.source, rows.live, step, X)
-        if X.scaled:
-            scales = plain.load_scales(x.rows, 0, rows.source, step, X)
+        # A tall tile's few missing rows read row 0, and are never stored. That costs less than masks.
+        live = rows.live if rows.live.shape[0] < 64 else None
+        codes = plain.load_codes(x.rows, 0, rows.source, live, step, X)
+        scales = plain.load_scales(x.rows, 0, rows.source, step, X) if X.scaled else 1.0
     else:
         values = _load_values(x, rows, step, X)
-        COUNT: tl.constexpr = values.shape[0]
-        if Q.has_outer:
-            values = divide(values, rows.outer[:, None])
-        if Q.scaled:
-            blocks = values.reshape(COUNT, X.depth // Q.group, Q.group)
-            scales = Q.encode_scale(divide(tl.max(tl.abs(blocks), 2), Q.largest), Q.target)
-            values = divide(blocks, Q.decode_scale(scales)[:, :, None]).reshape(COUNT, X.depth)
-        codes = Q.encode(values, Q.target)
-        if Q.packing == 2:
-            low, high = codes.reshape(COUNT, X.depth // 2, 2).split()
-            codes = low | high << 4
+        codes, scales = encode(divide(values, rows.outer[:, None]) if Q.has_outer else values, Q)
     return codes, scales
 
 
@@ -122,7 +129,10 @@ def _quantize(
     Q: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Row i of `out` is row `i // top_k` of x, for the matrix `ids[i]`. The 5D layout's padding is zeroed."""
+    """Row i of `out` is row `i // top_k` of x, for the matrix `ids[i]`. The 5D layout's padding is zeroed.
+
+    The grid's columns take turns with the steps.
+    """
     await_inputs(X.target)
     written = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live, matrix = written < count, 0
@@ -130,8 +140,8 @@ def _quantize(
         matrix = tl.minimum(tl.maximum(load_integers(ids, written, live), 0), matrices - 1)
     rows = prepare(x, written // top_k, written, live, matrix, X, Q)
     if Q.has_outer:
-        tl.store(out.outer + written, rows.outer, live)
-    for step in tl.range(tl.cdiv(x.rows.width, X.depth), num_stages=2):
+        tl.store(out.outer + written, rows.outer, live & (tl.program_id(1) == 0))
+    for step in tl.range(tl.program_id(1), tl.cdiv(x.rows.width, X.depth), tl.num_programs(1), num_stages=2):
         codes, scales = read(x, rows, step, X, Q)
         columns = step * codes.shape[1] + tl.arange(0, codes.shape[1])
         pointers = out.codes + written.to(tl.int64)[:, None] * out.row_stride + columns[None, :]
@@ -171,9 +181,10 @@ def quantize(x: Input, scheme: Scheme, count: int, ids: Tensor | None = None, to
         scales,
         source.new_empty(count, dtype=torch.float32) if wanted.has_outer else None,
     )
+    blocks = cdiv(covered, _ROWS)
     launch(
         _quantize,
-        (triton.cdiv(covered, _ROWS),),
+        (blocks, min(cdiv(width, _DEPTH), cdiv(2 * target.processors, blocks))),
         source.device,
         *(x, out, numbers(ids), count, 1 if x.static is None else x.static.numel(), top_k),
         *(plain_format(FLOAT, width, target, depth=_DEPTH), wanted, _ROWS),

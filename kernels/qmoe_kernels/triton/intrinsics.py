@@ -7,6 +7,7 @@ computes the bits that a GPU does.
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.triton.launch import INTERPRETED, device_function
 
 PORTABLE = tl.constexpr(INTERPRETED)
@@ -18,6 +19,29 @@ def await_inputs(TARGET: tl.constexpr) -> None:
     if TARGET.has_dependent_launch and not PORTABLE:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@device_function
+def prefetch(pointers: tl.tensor, TARGET: tl.constexpr) -> None:
+    """Start bringing what they point to into the shared cache."""
+    if TARGET.capability and not PORTABLE:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1];", "=r,l", [pointers.to(tl.int64)], dtype=tl.int32, is_pure=False, pack=1
+        )
+
+
+def _require_portable(condition: tl.tensor, FAULT: str) -> None:
+    if not tl.min(tl.ravel(condition.to(tl.int32) + tl.zeros((1,), tl.int32)), 0):
+        raise QmoeError(FAULT)
+
+
+@device_function
+def _require_on_device(condition: tl.tensor, FAULT: tl.constexpr) -> None:
+    tl.device_assert(condition, FAULT)
+
+
+require = _require_portable if INTERPRETED else _require_on_device
+"""Stops the kernel with an error unless the condition holds throughout. The kernel must set `debug`."""
 
 
 @device_function
@@ -86,7 +110,7 @@ def mask(words: tl.tensor, KEEP: tl.constexpr, FLIP: tl.constexpr, TARGET: tl.co
 @device_function
 def uniform_assembly(value: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(
-        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], dtype=tl.int32, is_pure=False, pack=1
+        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], dtype=tl.int32, is_pure=True, pack=1
     )
 
 
@@ -111,6 +135,19 @@ def divide(values: tl.tensor, divisors: tl.tensor) -> tl.tensor:
 
 
 @device_function
+def settle(sums: tl.tensor, TARGET: tl.constexpr) -> tl.tensor:
+    """The sums, once the matrix instructions that add to them have finished.
+
+    On sm90 those read a decoded weight from its registers while later instructions run. If one is still in
+    flight when the loop turns, the assembler of CUDA 12 lets the next step overwrite them. An empty piece of
+    assembly that reads the sums makes Triton wait first.
+    """
+    if TARGET.capability == 90 and not PORTABLE:
+        sums = tl.inline_asm_elementwise("", "=f,0", [sums], dtype=tl.float32, is_pure=True, pack=1)
+    return sums
+
+
+@device_function
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TARGET: tl.constexpr) -> tl.tensor:
     """`total + a @ b` in float32. Float32 operands keep their precision."""
     if PORTABLE:
@@ -119,4 +156,4 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TARGET: tl.constexpr) -> t
         total = tl.dot(a, b, total, input_precision="tf32x3" if TARGET.capability else "ieee")
     else:
         total = tl.dot(a, b, total)
-    return total
+    return settle(total, TARGET)

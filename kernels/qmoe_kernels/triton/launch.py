@@ -1,19 +1,22 @@
 """Starting a kernel: on a GPU, in Triton's interpreter, or only on paper."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, is_dataclass
-from typing import Any, NamedTuple
+from dataclasses import fields
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.runtime.errors import InterpreterError
 
 from qmoe_kernels.errors import QmoeError
-from qmoe_kernels.triton.target import TARGETS, Target, query
+from qmoe_kernels.triton import compat
+from qmoe_kernels.triton.target import TARGETS, Parameters, Target, query
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -23,23 +26,36 @@ def device_function(function: Callable[..., Any]) -> Any:
     return function if INTERPRETED else triton.jit(function)
 
 
-@dataclass(frozen=True)
-class Constant:
-    """A dataclass of compile-time parameters as the compiler is given it: each attribute is a constexpr."""
+class Constant(str):
+    """`Parameters` as the compiler is given them: each attribute is a constexpr.
 
-    parameters: Any
+    Triton hashes its constants at every launch, keys its disk cache on their text, and writes them as JSON
+    for its hooks. So this is a string, which follows the source of the device functions within.
+    """
 
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self.parameters, name)
-        return tl.constexpr(Constant(found) if is_dataclass(found) else found)
+    parameters: Parameters
+
+    def __new__(cls, parameters: Any) -> Self:
+        values = (_as_constant(getattr(parameters, field.name)) for field in fields(parameters))
+        self = super().__new__(cls, [getattr(value, "cache_key", value) for value in values])
+        self.parameters = parameters
+        return self
 
     @property
     def cache_key(self) -> str:
-        """Triton keys its disk cache on this, so it has to follow the source of device functions within."""
-        values = (
-            Constant(value) if is_dataclass(value) else value for value in vars(self.parameters).values()
-        )
-        return repr([getattr(value, "cache_key", value) for value in values])
+        return str(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return tl.constexpr(_as_constant(getattr(self.parameters, name)))
+
+
+_constant = functools.cache(Constant)
+
+
+def _as_constant(value: Any) -> Any:
+    return _constant(value) if isinstance(value, Parameters) else value
 
 
 class Launch(NamedTuple):
@@ -51,10 +67,11 @@ class Launch(NamedTuple):
 
 _assumed: ContextVar[Target | None] = ContextVar("assumed", default=None)
 _recorded: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
+_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 @contextlib.contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
     token = variable.set(value)
     try:
         yield value
@@ -64,12 +81,12 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
 
 def assuming(target: Target) -> contextlib.AbstractContextManager[Target]:
     """Make every choice as on `target`, wherever the tensors are."""
-    return _setting(_assumed, target)
+    return setting(_assumed, target)
 
 
 def recording() -> contextlib.AbstractContextManager[list[Launch]]:
     """Collect the launches instead of running them."""
-    return _setting(_recorded, [])
+    return setting(_recorded, [])
 
 
 def target_of(device: torch.device) -> Target:
@@ -82,6 +99,11 @@ def target_of(device: torch.device) -> Target:
     raise QmoeError(f"the Triton kernels need a GPU, or TRITON_INTERPRET=1; the weight is on {device}")
 
 
+def cdiv(dividend: int, divisor: int) -> int:
+    """Triton's own takes a microsecond on the host."""
+    return -(-dividend // divisor)
+
+
 def aligned(tensor: Tensor) -> Tensor:
     """The tensor, dense and on a 16-byte boundary. Triton would compile another variant for any other."""
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
@@ -89,25 +111,48 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def for_compiler(argument: Any, target: Target) -> Any:
+def for_compiler(arguments: tuple[Any, ...], target: Target) -> list[Any]:
+    values = arguments if target.capability else map(_wrapped, arguments)
+    return [_constant(value) if isinstance(value, Parameters) else value for value in values]
+
+
+def _wrapped(argument: Any) -> Any:
     """On AMD, Triton compiles apart for tensors under and over 2 GB, unless they are wrapped."""
-    if is_dataclass(argument):
-        return Constant(argument)
-    if target.capability or not isinstance(argument, Tensor | tuple):
-        return argument
     if isinstance(argument, Tensor):
-        return triton.runtime.jit.TensorWrapper(argument, argument.dtype)
-    return type(argument)(*(for_compiler(part, target) for part in argument))
+        return triton.reinterpret(argument, argument.dtype)
+    return type(argument)(*map(_wrapped, argument)) if isinstance(argument, tuple) else argument
 
 
-def _run(start: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+def _compile_and_run(start: Callable[..., Any], arguments: list[Any], options: dict[str, Any]) -> Any:
     """A rare mix of dtypes may need more shared memory than the rule expects. It then prefetches less."""
     try:
-        start(*arguments, **options)
+        return start(*arguments, **options)
     except triton.OutOfResources:
         if options.get("num_stages", 1) == 1:
             raise
-        _run(start, arguments, options | {"num_stages": options["num_stages"] - 1})
+        return _compile_and_run(start, arguments, options | {"num_stages": options["num_stages"] - 1})
+
+
+def _run(
+    kernel: Any, grid: tuple[int, ...], index: int, arguments: list[Any], options: dict[str, Any]
+) -> None:
+    """Triton's own launch reads its settings and looks over the kernel's globals each time. This does not."""
+    key = id(kernel), index, *options.values(), *compat.specialization(kernel, index, arguments)
+    if (compiled := _compiled.get(key)) is None:
+        _compiled[key] = _compile_and_run(kernel[grid], arguments, options)
+    else:
+        compat.start(compiled, grid, index, arguments)
+
+
+def _interpret(
+    kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]
+) -> None:
+    try:
+        # The interpreter computes in NumPy, which warns of overflow in lanes that are masked later.
+        with np.errstate(all="ignore"):
+            kernel[grid](*arguments, **options)
+    except InterpreterError as error:
+        raise error.__cause__ if isinstance(error.__cause__, QmoeError) else error from None
 
 
 def launch(
@@ -120,8 +165,8 @@ def launch(
 ) -> None:
     """Run on the current stream of `device`.
 
-    With `dependent`, the kernel may start before the one ahead of it ends. Every kernel begins with
-    `await_inputs`, so that is always safe.
+    With `dependent`, the kernel may start before the one ahead of it ends. Every kernel calls
+    `await_inputs` before it reads what that one may write, so that is always safe.
     """
     target = target_of(device)
     if target.has_dependent_launch:
@@ -129,9 +174,9 @@ def launch(
     if (recorded := _recorded.get()) is not None:
         recorded.append(Launch(kernel, grid, arguments, options))
     elif INTERPRETED:
-        # The interpreter computes in NumPy, which warns of overflow in lanes that are masked later.
-        with np.errstate(all="ignore"):
-            _run(kernel[grid], arguments, options)
+        _interpret(kernel, grid, arguments, options)
+    elif device.index in (None, current := compat.current_device()):
+        _run(kernel, grid, current, for_compiler(arguments, target), options)
     else:
         with torch.cuda.device(device):
-            _run(kernel[grid], tuple(for_compiler(argument, target) for argument in arguments), options)
+            _run(kernel, grid, device.index, for_compiler(arguments, target), options)

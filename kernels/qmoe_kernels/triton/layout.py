@@ -14,6 +14,7 @@ from torch import Tensor
 
 from qmoe_kernels.coded import Coded
 from qmoe_kernels.codes import decode_scales, pack_bits, unpack_bits
+from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.packed import PackedWeight, WeightSpec
 from qmoe_kernels.schemes import Element, ScaleCode, Scheme, Shift
 from qmoe_kernels.tensor import QuantizedTensor
@@ -28,6 +29,8 @@ _E2M1_BITS = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3))
 """For each of the four codes in half a word, where its bits go. Those past 15 are in the other half."""
 
 _SIGNED = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_LARGEST_IS_NAN = {"e4m3": (torch.int8, torch.uint8), "e8m0": (torch.uint8,)}
+"""For each code, the dtypes as whose largest value a byte is NaN."""
 
 
 def is_plain(spec: WeightSpec) -> bool:
@@ -150,7 +153,23 @@ def _lift(scale: Tensor, row_scale: Tensor | None) -> tuple[Tensor, list[Tensor 
     return scale + lifts, [lowering if row_scale is None else lowering * row_scale, row_scale, lifts]
 
 
+def _refuse_nan(weight: QuantizedTensor) -> None:
+    """The paired decoders have no case for NaN, so a weight that holds one must not reach them."""
+    scheme = weight.scheme
+    for name, code, stored in (
+        ("codes", scheme.element, weight.codes),
+        ("scales", scheme.scale_code, weight.scale),
+    ):
+        if stored is None or stored.is_meta or not stored.numel():
+            continue
+        if any(
+            stored.view(dtype).amax() == torch.iinfo(dtype).max for dtype in _LARGEST_IS_NAN.get(code, ())
+        ):
+            raise QmoeError(f"a weight's {code.name} {name} hold NaN")
+
+
 def pack(weight: QuantizedTensor, spec: WeightSpec) -> list[Tensor]:
+    _refuse_nan(weight)
     (*lead, rows, columns), scheme, scale = spec.shape, spec.scheme, weight.scale
     outer = [weight.row_scale]
     if is_plain(spec):

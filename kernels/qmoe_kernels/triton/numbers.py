@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from qmoe_kernels.triton.intrinsics import convert
+from qmoe_kernels.triton.intrinsics import convert, require
 from qmoe_kernels.triton.launch import aligned, device_function
 
 # Triton compiles apart for 1 and for multiples of 16, so no kind is either.
@@ -23,8 +23,10 @@ class Numbers(NamedTuple):
 def numbers(tensor: Tensor | None) -> Numbers | None:
     if tensor is None:
         return None
-    # A single number counts as contiguous whatever its stride, which `view` would refuse.
-    flat = aligned(tensor).as_strided((tensor.numel(),), (1,))
+    flat = aligned(tensor)
+    if flat.stride()[-1:] != (1,):
+        # A single number counts as contiguous whatever its stride, which `view` would refuse.
+        flat = flat.as_strided((tensor.numel(),), (1,))
     return Numbers(flat.view(torch.uint8), _KINDS[tensor.dtype])
 
 
@@ -32,6 +34,23 @@ def numbers(tensor: Tensor | None) -> Numbers | None:
 def load_integers(source: tl.tuple, at: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """As int32; -1 where not `wanted`."""
     return tl.load(source.data.to(tl.pointer_type(tl.int32)) + at * (source.kind // 4), wanted, -1)
+
+
+@device_function
+def load_checked(
+    source: tl.tuple,
+    at: tl.tensor,
+    wanted: tl.tensor,
+    least: tl.tensor,
+    largest: tl.tensor,
+    FAULT: tl.constexpr,
+) -> tl.tensor:
+    """As `load_integers`, with an error for one that is out of range, be it only by its upper half."""
+    values, wide = load_integers(source, at, wanted), wanted & (source.kind == 8)
+    upper = tl.load(source.data.to(tl.pointer_type(tl.int32)) + 2 * at + 1, wide, 0)
+    whole = upper == tl.where(wide, values >> 31, 0)
+    require(tl.where(wanted, whole & (values >= least) & (values <= largest), True), FAULT)
+    return values
 
 
 @device_function

@@ -12,7 +12,7 @@ from torch import Tensor
 from qmoe_kernels.quantizers.rounding import largest_element
 from qmoe_kernels.schemes import MXFP4, Element, ScaleCode, Scheme, Shift
 from qmoe_kernels.triton import codes, paired, plain
-from qmoe_kernels.triton.target import Target
+from qmoe_kernels.triton.target import Parameters, Target
 
 STEP = 128
 """The columns of a quantized matrix that one pass of the main loop takes."""
@@ -45,12 +45,13 @@ class Operand(NamedTuple):
     scale_column_stride: int = 0
 
 
-@dataclass(frozen=True)
-class Format:
+@dataclass(frozen=True, eq=False)
+class Format(Parameters):
     """How to read an operand.
 
     Attributes:
         read: gives one step of some rows as floats of the dtype `work`.
+        locate: gives the address of each row's codes for a step.
         decode: the element code's decoder, for this layout.
         depth: the columns in a step. `ragged` says that the last step is partial.
         as_fp8: codes are loaded as FP8, without which they would pass through registers on their way.
@@ -60,11 +61,12 @@ class Format:
         carrier, unit, bias, gain: a paired code is laid into a float of the dtype `carrier`, and is worth
             `(float * unit) * gain - bias`. The gain is left for the sums. `folded` scales include the unit.
         pair_scales: decodes two byte scales at once.
-        encode, encode_scale, largest, has_outer: how activations are quantized to this format.
+        encode_element, encode_scale, largest, has_outer: how activations are quantized to this format.
     """
 
     target: Target
     read: Any
+    locate: Any
     decode: Any
     bits: int
     work: tl.dtype
@@ -90,7 +92,7 @@ class Format:
     has_zero: bool = False
     has_offset: bool = False
 
-    encode: Any = None
+    encode_element: Any = None
     encode_scale: Any = None
     largest: float = 0.0
     has_outer: bool = False
@@ -167,6 +169,7 @@ def plain_format(
     return Format(
         target,
         plain.read,
+        plain.locate,
         element.decode,
         scheme.bits,
         DTYPES[work],
@@ -179,7 +182,7 @@ def plain_format(
         group=math.gcd(scheme.block_k, STEP),
         block_rows=scheme.block_n or _ONE_BLOCK,
         block_steps=max(scheme.block_k // STEP, 1) if scheme.block_k else _ONE_BLOCK,
-        encode=element.encode,
+        encode_element=element.encode,
         encode_scale=encode_scale,
         largest=largest_element(scheme),
         has_outer=scheme.scale_code in (ScaleCode.NONE, ScaleCode.E4M3) and not scheme.is_float,
@@ -206,6 +209,7 @@ def paired_format(
     return replace(
         plain_format(scheme, STEP, target, work),
         read=paired.read,
+        locate=paired.locate,
         decode=element.decode_paired,
         scale_dtype=DTYPES[scale_dtype],
         group=group,

@@ -59,6 +59,13 @@ def _records(start: tl.tensor, rows: tl.tensor, band_stride: tl.tensor, WORDS: t
 
 
 @device_function
+def locate(w: tl.tuple, matrix: tl.tensor, rows: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """Where the codes of `rows` begin in that step."""
+    start = w.codes + (matrix * w.matrix_stride + step) * (BAND * 4 * W.bits)
+    return _records(start, rows, w.row_stride, 4 * W.bits)
+
+
+@device_function
 def _load(records: tl.tensor, step: tl.tensor, COUNT: tl.constexpr, WORDS: tl.constexpr) -> tl.tensor:
     """The first `COUNT` words of one step's records, which have `WORDS` each."""
     pointers = records[:, None] + tl.arange(0, COUNT)[None, :] + tl.cast(step, tl.int64) * (BAND * WORDS)
@@ -66,8 +73,13 @@ def _load(records: tl.tensor, step: tl.tensor, COUNT: tl.constexpr, WORDS: tl.co
 
 
 @device_function
-def _load_field(records: tl.tensor, step: tl.tensor, BITS: tl.constexpr, W: tl.constexpr) -> tl.tensor:
+def _by_column(words: tl.tensor) -> tl.tensor:
     """Each thread's words are stored side by side, so that it takes them in one load."""
+    return words.reshape(words.shape[0], 4, words.shape[1] // 4).permute(0, 2, 1).reshape(words.shape)
+
+
+@device_function
+def _load_field(records: tl.tensor, step: tl.tensor, BITS: tl.constexpr, W: tl.constexpr) -> tl.tensor:
     if BITS == 1:
         # Sixteen codes to a half would span threads, so this field's halves are bytes.
         start = (records + tl.cast(step, tl.int64) * (BAND * 4 * W.bits)).to(tl.pointer_type(tl.uint16))
@@ -75,7 +87,7 @@ def _load_field(records: tl.tensor, step: tl.tensor, BITS: tl.constexpr, W: tl.c
         words |= words << 8
     else:
         words = _load(records, step, 4 * BITS, 4 * W.bits)
-    return words.reshape(words.shape[0], 4, words.shape[1] // 4).permute(0, 2, 1).reshape(words.shape)
+    return _by_column(words)
 
 
 @device_function
@@ -87,13 +99,13 @@ def _shift_down(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     return words
 
 
-# A decoder gives one step as [rows, 128] floats, and their units.
+# A decoder takes the words of a step's low field, and of its high field if it has one. It gives
+# [rows, 128] floats, and their units.
 
 
 @device_function
-def decode_uint(records: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tuple:
+def decode_uint(words: tl.tensor, high: tl.tensor, W: tl.constexpr) -> tuple:
     """Bfloat16 is linear in its low eight bits. A float16's mantissa adds to 1024, which `W.bias` undoes."""
-    words = _load_field(records, step, W.low_bits, W)
     if W.bits == 4 and W.carrier == tl.bfloat16:
         # The upper nibble can stay where it is, at a smaller unit.
         pairs = _shift_down(words, 8)
@@ -104,8 +116,7 @@ def decode_uint(records: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tuple:
         BASE: tl.constexpr = 0x6400 if W.carrier == tl.float16 else 0
         pairs = mask(_shift_down(words, W.low_bits), (2**W.low_bits - 1) * BOTH, BASE * BOTH, W.target)
         if W.bits > W.low_bits:
-            REST: tl.constexpr = W.bits - W.low_bits
-            high = _shift_down(_load_field(records + 4 * W.low_bits, step, REST, W), REST)
+            high = _shift_down(high, W.bits - W.low_bits)
             pairs |= high << W.low_bits & (2**W.bits - 2**W.low_bits) * BOTH
         values = _halves(pairs, W.carrier)
         units = _constant(values, W.unit, W.work)
@@ -122,16 +133,14 @@ def _e4m3_floats(pairs: tl.tensor, W: tl.constexpr) -> tl.tensor:
 
 
 @device_function
-def decode_e4m3(records: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tuple:
-    words = _load_field(records, step, 8, W)
+def decode_e4m3(words: tl.tensor, high: None, W: tl.constexpr) -> tuple:
     values = _e4m3_floats(concatenate(words << 8, words), W)
     return values, _constant(values, W.unit, W.work)
 
 
 @device_function
-def decode_e2m1(records: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tuple:
+def decode_e2m1(words: tl.tensor, high: None, W: tl.constexpr) -> tuple:
     """Three codes in four are stored where a rotation puts them in a bfloat16. A product gathers the last."""
-    words = _load_field(records, step, 4, W)
     gathered = mask(words, 0x1B * BOTH, 0, W.target) * 0x1084
     pairs = concatenate(
         concatenate(words, words >> 3 | words << 29), concatenate(words >> 6 | words << 26, gathered)
@@ -176,12 +185,21 @@ def _scales_and_shifts(words: tl.tensor, W: tl.constexpr) -> tuple:
 
 
 @device_function
-def read(w: tl.tuple, matrix: tl.tensor, rows: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tuple:
-    """One step of `rows` over `W.gain`, as [rows, 128] of `W.work`; and scales [rows, 1] if they are late."""
-    records = _records(
-        w.codes + matrix * w.matrix_stride * (BAND * 4 * W.bits), rows, w.row_stride, 4 * W.bits
-    )
-    values, units = W.decode(records, step, W)
+def read(
+    w: tl.tuple, matrix: tl.tensor, rows: tl.tensor, step: tl.tensor, copied: tl.tensor, W: tl.constexpr
+) -> tuple:
+    """One step of `rows` over `W.gain`, as [rows, 128] of `W.work`; and scales [rows, 1] if they are late.
+
+    `copied` are the step's words, if the copy engine has brought them.
+    """
+    records, high = locate(w, matrix, rows, 0, W), None
+    if copied is None:
+        words = _load_field(records, step, W.low_bits, W)
+    else:
+        words = _by_column(copied.to(tl.uint32, bitcast=True))
+    if W.bits > W.low_bits:
+        high = _load_field(records + 4 * W.low_bits, step, W.bits - W.low_bits, W)
+    values, units = W.decode(words, high, W)
     values = convert(values, W.work)
     less, plus, late = _constant(values, -W.bias / W.gain, W.work), _constant(values, 0.0, W.work), 1.0
     if W.scaled:

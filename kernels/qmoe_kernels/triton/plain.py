@@ -11,13 +11,20 @@ from qmoe_kernels.triton.paired import interleave, spread
 
 
 @device_function
+def locate(a: tl.tuple, matrix: tl.tensor, rows: tl.tensor, step: tl.tensor, A: tl.constexpr) -> tl.tensor:
+    """Where the codes of `rows` begin in that step."""
+    along = tl.cast(step, tl.int64) * (A.depth // A.packing) * a.column_stride
+    return a.codes + matrix * a.matrix_stride + rows.to(tl.int64) * a.row_stride + along
+
+
+@device_function
 def load_codes(
     a: tl.tuple, matrix: tl.tensor, rows: tl.tensor, live: tl.tensor, step: tl.tensor, A: tl.constexpr
 ) -> tl.tensor:
     """One step of `rows`, as stored. Rows that are not `live`, and columns past the end, are zero."""
     COUNT: tl.constexpr = A.depth // A.packing
     columns = tl.arange(0, COUNT)
-    starts = a.codes + matrix * a.matrix_stride + rows.to(tl.int64) * a.row_stride
+    starts = locate(a, matrix, rows, 0, A)
     if A.as_fp8:
         starts = starts.to(tl.pointer_type(tl.float8e4nv))
     pointers = starts[:, None] + columns.to(tl.int64)[None, :] * a.column_stride
@@ -69,7 +76,9 @@ def dequantize(codes: tl.tensor, scales: tl.tensor, A: tl.constexpr) -> tl.tenso
 
 
 @device_function
-def read(w: tl.tuple, matrix: tl.tensor, rows: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tuple:
+def read(
+    w: tl.tuple, matrix: tl.tensor, rows: tl.tensor, step: tl.tensor, copied: None, W: tl.constexpr
+) -> tuple:
     """As `paired.read`."""
     values = load_codes(w, matrix, rows, None, step, W)
     if W.scaled:

@@ -1,6 +1,5 @@
-"""Choosing a variant of the main loop, by rule: nothing is tuned at run time."""
+"""The variant of the main loop for a weight's format and a tiling."""
 
-import ast
 import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,35 +7,47 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch.torch_version import TorchVersion
 
 from qmoe_kernels.activation import Activation
-from qmoe_kernels.options import Epilogue, is_batch_invariant
+from qmoe_kernels.options import Epilogue
 from qmoe_kernels.packed import WeightSpec
 from qmoe_kernels.schemes import FLOAT, Element, ScaleCode, Scheme, Shift
-from qmoe_kernels.triton import steps
+from qmoe_kernels.triton import compat, steps
 from qmoe_kernels.triton.gates import gate_of
 from qmoe_kernels.triton.kernel import Plan
-from qmoe_kernels.triton.launch import INTERPRETED, device_function
+from qmoe_kernels.triton.launch import INTERPRETED, cdiv, device_function
 from qmoe_kernels.triton.layout import has_outer, is_plain
 from qmoe_kernels.triton.operands import STEP, Format, paired_format, plain_format
 from qmoe_kernels.triton.target import Target
 
-MOST_ROWS = 128
-_INVARIANT_ROWS = 64
-_MOST_SPLITS = 8
+_FENCES_COPIES = TorchVersion(triton.__version__) >= "3.7.1"
+"""Earlier Tritons put no fence between a pipelined copy and the product that reads it, which sm100 needs."""
 
 
 class Tiling(NamedTuple):
     """All that the number of tokens decides.
 
-    `narrow` halves the channels, to fill the device. `coded` activations are quantized before the launch.
+    `coded` activations are quantized before the launch. `pairs` is the most that a block looks through.
     """
 
     rows: int
-    narrow: bool = False
+    channels: int
     splits: int = 1
     coded: bool = False
+    persistent: bool = False
     pairs: int = 0
+    pipelined: bool = True
+
+    def __str__(self) -> str:
+        notes = {
+            f"K in {self.splits}": self.splits > 1,
+            "quantized ahead": self.coded,
+            "persistent": self.persistent,
+            "not pipelined": not self.pipelined,
+            f"up to {self.pairs} pairs": self.pairs,
+        }
+        return ", ".join([f"{self.channels} x {self.rows}", *filter(notes.get, notes)])
 
 
 def quantized_step(weights: Scheme, inputs: Scheme) -> Any:
@@ -93,7 +104,7 @@ def _weight_only(
 
 
 @functools.cache
-def _operands(spec: WeightSpec, dtype: torch.dtype, target: Target, transposed: bool, coded: bool) -> Plan:
+def operand_plan(spec: WeightSpec, dtype: torch.dtype, target: Target, transposed: bool, coded: bool) -> Plan:
     """The part of a plan that follows from the operands' formats."""
     rows, width = spec.shape[-2:]
     if spec.quantize_input and spec.input_scheme is not None and not transposed:
@@ -117,34 +128,11 @@ def _operands(spec: WeightSpec, dtype: torch.dtype, target: Target, transposed: 
     return Plan(plain_format(FLOAT, width, target, work), weights, None, steps.decoded)
 
 
-def _tallest(plan: Plan) -> int:
-    """The most rows whose sums fit in registers, beside the operands."""
-    if plan.step in (steps.decoded, steps.transposed) and plan.x.work == tl.float32:
-        return 16
-    two_sums = plan.w.late or plan.step is steps.fp8
-    roomy = plan.target.has_async_products and (plan.native or plan.step is steps.decoded)
-    return MOST_ROWS if roomy and not two_sums else 64
-
-
-def choose_tiling(
-    spec: WeightSpec, dtype: torch.dtype, target: Target, rows: int, groups: int = 1, transposed: bool = False
-) -> Tiling:
-    """For `groups` runs of about `rows` rows. Batch invariance gets one variant, whatever the batch."""
-    tallest = _tallest(_operands(spec, dtype, target, transposed, False))
-    quantized = spec.quantize_input and not transposed
-    if is_batch_invariant():
-        return Tiling(min(_INVARIANT_ROWS, tallest), coded=quantized)
-    height = min(max(triton.next_power_of_2(rows), 16), tallest)
-    blocks = groups * triton.cdiv(rows, height) * triton.cdiv(spec.shape[-1 if transposed else -2], 128)
-    return Tiling(height, height <= 32 and blocks < 2 * target.processors, coded=quantized and height > 32)
-
-
-def split_tiling(tiling: Tiling, spec: WeightSpec, target: Target, transposed: bool) -> Tiling:
-    """Cut K until one row of narrow tiles fills the device, leaving each block four steps or more."""
-    channels, depth = spec.shape[:-3:-1] if transposed else spec.shape[-2:]
-    wanted = triton.cdiv(2 * target.processors, triton.cdiv(channels, 128 if transposed else 64))
-    splits = min(wanted, depth // (4 * STEP), _MOST_SPLITS) if tiling.narrow else 1
-    return tiling._replace(splits=max(splits, 1))
+def is_light(plan: Plan) -> bool:
+    """Whether the weights are so narrow, and so cheap to decode, that a thread can take twice as many."""
+    return (
+        plan.step is steps.decoded and plan.w.work != tl.float32 and 0 < plan.w.bits <= 4 and not plan.w.late
+    )
 
 
 @functools.cache
@@ -153,12 +141,30 @@ def compiled_epilogue(epilogue: Epilogue | None) -> Any:
         return epilogue and epilogue.kernel
     function = device_function(epilogue.function)
     if not INTERPRETED:
-        # Triton evaluates annotations, and knows none of torch's types.
-        tree = function.parse()
-        for parameter in tree.body[0].args.args:
-            parameter.annotation = None
-        function._unsafe_update_src(ast.unparse(tree))
+        compat.drop_annotations(function)
     return function
+
+
+def _warps(plan: Plan, tiling: Tiling) -> int:
+    """AMD's warps are twice as wide. On sm90, one block of four decodes while another multiplies."""
+    four_suffice = plan.native or (plan.target.capability == 90 and is_light(plan))
+    sums = tiling.rows * tiling.channels
+    return 8 if plan.target.capability and sums > (64 if four_suffice else 32) * 128 else 4
+
+
+def _stages(plan: Plan, spec: WeightSpec, dtype: torch.dtype, tiling: Tiling) -> int:
+    if not tiling.pipelined or (plan.target.capability // 10 in (10, 11) and not _FENCES_COPIES):
+        return 1
+    if not plan.target.capability or (
+        plan.x.work == tl.float32 and plan.step in (steps.decoded, steps.transposed)
+    ):
+        return 2
+    weight_bits = plan.w.bits + 1 if plan.w.bits else 8 * spec.scale_dtype.itemsize
+    input_bits = plan.x.bits + 1 if plan.x.bits else 8 * dtype.itemsize
+    stage = (tiling.channels * weight_bits + tiling.rows * input_bits) * plan.x.depth // 8
+    # Short tiles wait on memory, which several blocks on one processor hide best. The widest are alone.
+    sharing = 3 if tiling.rows <= 32 else 2 if tiling.channels < 256 else 1.2
+    return min(max(int(plan.target.shared_memory / sharing / stage), 3), 5)
 
 
 @functools.cache
@@ -171,36 +177,30 @@ def make_plan(
     transposed: bool = False,
     activation: Activation | None = None,
     epilogue: Epilogue | None = None,
+    early: bool = False,
+    requantize: Scheme | None = None,
 ) -> Plan:
-    plan = _operands(spec, dtype, target, transposed, tiling.coded)
-    fixed = transposed or plan.step is steps.block_scaled
-    channels = 64 if (tiling.narrow or _tallest(plan) == 16) and not fixed else 128
+    plan, (height, width) = operand_plan(spec, dtype, target, transposed, tiling.coded), spec.shape[-2:]
     # Longer passes spread the loop's bookkeeping over more weights.
-    light = plan.step is steps.decoded and plan.w.work != tl.float32 and 0 < plan.w.bits <= 4
-    if light and tiling.rows == 16 and not plan.w.late:
-        plan = replace(plan, x=plain_format(FLOAT, spec.shape[-1], target, dtype, 2 * STEP))
-    # AMD's warps are twice as wide.
-    warps = 8 if target.capability and tiling.rows > (64 if plan.native else 32) else 4
-    ragged = spec.shape[-1 if transposed else -2] % channels != 0
-    one_scale = not plan.w.scaled or (plan.w.block_rows % channels == 0 and not (ragged and activation))
-
-    weight_bits = plan.w.bits + 1 if plan.w.bits else 8 * spec.scale_dtype.itemsize
-    input_bits = plan.x.bits + 1 if plan.x.bits else 8 * dtype.itemsize
-    stage = (channels * weight_bits + tiling.rows * input_bits) * plan.x.depth // 8
-    # Decoding waits on memory, which several blocks on one processor hide best.
-    budget = target.shared_memory // (3 if tiling.rows <= 32 else 2)
+    if is_light(plan) and tiling.rows <= 16 and tiling.splits <= cdiv(width, 2 * STEP):
+        plan = replace(plan, x=plain_format(FLOAT, width, target, dtype, 2 * STEP))
+    ragged = (width if transposed else height) % tiling.channels != 0
+    few_scales = not plan.w.scaled or (plan.w.block_rows % 128 == 0 and not (ragged and activation))
     return replace(
         plan,
         schedule=schedule,
         rows=tiling.rows,
-        channels=channels,
+        channels=tiling.channels,
         ragged=ragged,
-        swapped=plan.step is steps.fp8 and tiling.rows >= 64 and one_scale,
-        splits=tiling.splits,
+        swapped=plan.step is steps.fp8 and tiling.rows >= 64 and few_scales,
+        split_k=tiling.splits > 1,
+        early=early,
+        persistent=tiling.persistent,
         pairs=tiling.pairs,
         matrices=max(triton.next_power_of_2(spec.shape[0]), 64) if tiling.pairs else 0,
         gate=None if activation is None else gate_of(activation),
         epilogue=compiled_epilogue(epilogue),
-        warps=warps,
-        stages=min(max(budget // stage, 3), 5) if target.capability and _tallest(plan) > 16 else 2,
+        requantize=requantize and plain_format(requantize, STEP, target, dtype),
+        warps=_warps(plan, tiling),
+        stages=_stages(plan, spec, dtype, tiling),
     )

@@ -11,7 +11,7 @@ from qmoe_kernels.packed import PackedWeight
 from qmoe_kernels.triton.intrinsics import await_inputs, convert
 from qmoe_kernels.triton.launch import launch, target_of
 from qmoe_kernels.triton.layout import operand
-from qmoe_kernels.triton.numbers import load_integers, numbers
+from qmoe_kernels.triton.numbers import load_checked, numbers
 from qmoe_kernels.triton.operands import STEP
 from qmoe_kernels.triton.plans import decoded_format
 
@@ -34,11 +34,11 @@ def _read_rows(
     tiles = tl.cdiv(count, ROWS)
     matrix, step = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(1)
     here = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
-    rows = here if ids is None else load_integers(ids, here, here < count)
+    rows = here
     if ids is not None:
-        tl.device_assert((here >= count) | (rows >= 0) & (rows < height), "a token id is out of range")
+        rows = load_checked(ids, here, here < count, 0, height - 1, "a token id is out of range")
     rows = tl.minimum(tl.maximum(rows, 0), height - 1).to(tl.int64)
-    values, _ = W.read(w, matrix, rows, step, W)
+    values, _ = W.read(w, matrix, rows, step, None, W)
     if w.outer is not None:
         values *= tl.load(w.outer + matrix * height + rows)[:, None]
     columns = step * W.depth + tl.arange(0, W.depth)

@@ -7,7 +7,7 @@ each thread two tokens' scales to load.
 
 import triton.language as tl
 
-from qmoe_kernels.triton import inputs, plain
+from qmoe_kernels.triton import copies, inputs, plain
 from qmoe_kernels.triton.intrinsics import PORTABLE, convert, dot
 from qmoe_kernels.triton.launch import device_function
 from qmoe_kernels.triton.paired import concatenate
@@ -24,11 +24,12 @@ def decoded(
     P: tl.constexpr,
 ) -> tl.tensor:
     """Float activations against weights decoded to the same dtype."""
-    weights, scales = P.w.read(w, tile.matrix, tile.channels, step * (P.x.depth // P.w.depth), P.w)
+    copied = copies.load(tile, step, P) if P.persistent else None
+    weights, scales = P.w.read(w, tile.matrix, tile.channels, step * (P.x.depth // P.w.depth), copied, P.w)
     if P.x.depth > P.w.depth:
         # Past the end of K the activations are zero, so any step of the weight will do.
         second = tl.minimum(2 * step + 1, (w.width - 1) // P.w.depth) if P.x.ragged else 2 * step + 1
-        weights = concatenate(weights, P.w.read(w, tile.matrix, tile.channels, second, P.w)[0])
+        weights = concatenate(weights, P.w.read(w, tile.matrix, tile.channels, second, None, P.w)[0])
     values, _ = inputs.read(x, rows, step, P.x, None)
     weights, values = convert(weights, P.x.work), convert(values, P.x.work).T
     if P.w.late:
@@ -50,7 +51,7 @@ def transposed(
 ) -> tl.tensor:
     """`x @ w`: the block keeps one step of the weight's columns and walks down its rows."""
     inner = tl.minimum(step * P.x.depth + tl.arange(0, P.x.depth), x.rows.width - 1).to(tl.int64)
-    weights, _ = P.w.read(w, tile.matrix, inner, tile.index, P.w)
+    weights, _ = P.w.read(w, tile.matrix, inner, tile.index, None, P.w)
     if w.outer is not None:
         weights *= tl.load(w.outer + tile.matrix * x.rows.width + inner)[:, None]
     values, _ = inputs.read(x, rows, step, P.x, None)
@@ -74,9 +75,13 @@ def _weight_scales(w: tl.tuple, tile: tl.tuple, step: tl.tensor, P: tl.constexpr
     if P.swapped:
         first = tile.index * P.columns + tl.arange(0, 1)
         scales = plain.load_scales(w, tile.matrix, first, step, P.w)
+        place = tl.arange(0, P.channels)[:, None]
         if P.gated:
             up = plain.load_scales(w, tile.matrix, first + tile.width, step, P.w)
-            scales = tl.where(tl.arange(0, P.channels)[:, None] % 16 < 8, scales, up)
+            scales = tl.where(place % 16 < 8, scales, up)
+        elif P.channels > 128:
+            second = tl.minimum(first + 128, tile.width - 1)
+            scales = tl.where(place < 128, scales, plain.load_scales(w, tile.matrix, second, step, P.w))
     else:
         scales = plain.load_scales(w, tile.matrix, tile.channels, step, P.w)
     return scales
@@ -93,7 +98,10 @@ def fp8(
     P: tl.constexpr,
 ) -> tl.tensor:
     """E4M3 on both sides. Each step has a fresh accumulator, because FP8 tensor cores add with few bits."""
-    weights = plain.load_codes(w, tile.matrix, tile.channels, None, step, P.w)
+    if P.persistent:
+        weights = copies.load(tile, step, P)
+    else:
+        weights = plain.load_codes(w, tile.matrix, tile.channels, None, step, P.w)
     values, scales = inputs.read(x, rows, step, P.x, P.quantize)
     factor = 4.0 if P.target.has_fnuz else 1.0
     if P.coded.scaled:

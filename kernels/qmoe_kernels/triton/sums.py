@@ -9,11 +9,11 @@ from torch import Tensor
 from qmoe_kernels.options import DEFAULTS, Options
 from qmoe_kernels.triton.intrinsics import await_inputs, convert
 from qmoe_kernels.triton.kernel import Output
-from qmoe_kernels.triton.launch import aligned, launch, target_of
-from qmoe_kernels.triton.numbers import Numbers, load_floats, load_integers, numbers
+from qmoe_kernels.triton.launch import aligned, cdiv, launch, target_of
+from qmoe_kernels.triton.numbers import Numbers, load_checked, load_floats, load_integers, numbers
 from qmoe_kernels.triton.plans import compiled_epilogue
 
-_COLUMNS = 1024
+_COLUMNS_FOR_A_WARP = 256
 
 
 class Weighting(NamedTuple):
@@ -46,19 +46,18 @@ def _add_up(
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < out.width
     total = tl.full((COLUMNS,), 0.0, tl.float32)
-    known = True
     for index in tl.static_range(COUNT):
         part, routed = row * COUNT + index, True
         if by.ids is not None:
             matrix = load_integers(by.ids, part, True)
-            routed, known = (
-                (matrix >= 0) & (matrix < by.matrices),
-                known & (matrix >= -1) & (matrix <= by.matrices),
-            )
+            routed = (matrix >= 0) & (matrix < by.matrices)
         values = convert(tl.load(parts + part * out.width + columns, inside & routed, 0.0), tl.float32)
         total += values if by.shares is None else values * load_floats(by.shares, part, routed)
     if by.ids is not None:
-        tl.device_assert(known, "an expert id is out of range")
+        each = tl.arange(0, triton.next_power_of_2(COUNT))
+        load_checked(
+            by.ids, row * COUNT + each, each < COUNT, -1, by.matrices, "an expert id is out of range"
+        )
     if by.scales is not None:
         total *= tl.load(by.scales + columns, inside, 0.0)
     if out.bias is not None:
@@ -68,14 +67,17 @@ def _add_up(
     tl.store(out.data + row * out.width + columns, convert(total, out.data.dtype.element_ty), inside)
 
 
-def add_up(parts: Tensor, out: Output, options: Options = DEFAULTS, by: Weighting = _UNWEIGHTED) -> Tensor:
-    """parts [rows, count, width] -> `out`."""
-    rows, count, width = parts.shape
+def add_up(
+    parts: Tensor, out: Output, options: Options = DEFAULTS, by: Weighting = _UNWEIGHTED, warps: int = 4
+) -> Tensor:
+    """parts [rows, count, width] -> `out`. Blocks of one warp spread a few rows over more of the device."""
+    (rows, count, width), device, columns = parts.shape, parts.device, _COLUMNS_FOR_A_WARP * warps
     launch(
         _add_up,
-        (rows, triton.cdiv(width, _COLUMNS)),
-        parts.device,
-        *(parts, out, by, count, _COLUMNS, compiled_epilogue(options.epilogue), target_of(parts.device)),
+        (rows, cdiv(width, columns)),
+        device,
+        *(parts, out, by, count, columns, compiled_epilogue(options.epilogue), target_of(device)),
+        num_warps=warps,
         dependent=options.dependent_launch,
         sanitize_overflow=False,
     )

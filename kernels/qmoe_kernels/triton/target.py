@@ -9,15 +9,19 @@ import triton
 from qmoe_kernels.errors import QmoeError
 
 
+class Parameters:
+    """A dataclass that a kernel takes as one constant. No field may have a name that `str` has."""
+
+
 @dataclass(frozen=True)
-class Target:
+class Target(Parameters):
     """`name` is as in "sm90" or "gfx942". `shared_memory` is the most that one block may use, in bytes."""
 
     name: str
     shared_memory: int
     processors: int
 
-    @property
+    @functools.cached_property
     def capability(self) -> int:
         """NVIDIA's compute capability, as in 90. It is zero on AMD."""
         return int(self.name[2:]) if self.name.startswith("sm") else 0
@@ -44,7 +48,7 @@ class Target:
         """Whether its tensor cores read operands from shared memory, which leaves registers for the sums."""
         return 90 <= self.capability < 120
 
-    @property
+    @functools.cached_property
     def has_dependent_launch(self) -> bool:
         return self.capability >= 90
 

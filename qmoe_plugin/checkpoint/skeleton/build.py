@@ -1,6 +1,7 @@
 """Filling a model from a checkpoint, one module at a time."""
 
 import re
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -101,10 +102,15 @@ def _compute_buffers(model: PreTrainedModel, device: torch.device) -> None:
     model.initialize_weights()
 
 
-def swap_layers(model: nn.Module, placement: Placement, layers: Layers) -> set[str]:
+def swap_layers(
+    model: nn.Module,
+    placement: Placement,
+    layers: Layers,
+    approve: Callable[[dict[str, nn.Module]], None] = lambda made: None,
+) -> set[str]:
     """Put `layers`' modules in the model, and return the names of those replaced.
 
-    The model changes only once all of them are made, so after an error it is as it was.
+    The model changes only once all of them are made and approved, so after an error it is as it was.
     """
     made: dict[str, nn.Module] = {}
     for name in sorted(placement.weights, key=lambda x: not isinstance(model.get_submodule(x), nn.Embedding)):
@@ -114,6 +120,7 @@ def swap_layers(model: nn.Module, placement: Placement, layers: Layers) -> set[s
         old = model.get_submodule(name)
         if (layer := layers.experts(stored, activation_of(old, name), weights_its_input(old))) is not None:
             made[name] = layer
+    approve(made)
     for name, layer in made.items():
         old = model.get_submodule(name)
         layer.train(old.training)

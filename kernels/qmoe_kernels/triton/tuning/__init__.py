@@ -1,0 +1,1 @@
+"""Letting the device check and choose among the kernels for a layer."""
