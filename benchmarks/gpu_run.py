@@ -35,6 +35,9 @@ PEERS = {
 WHOLE_VLLM = {"int4-g64": "vllm-marlin", "mxfp4": "vllm-marlin", "fp8-block": "vllm-triton"}
 """One more peer for each scheme, where vLLM is installed."""
 
+TUNE_SECONDS = 30
+"""For each layer of the sweep, and for a model. The races find the sweep's choices in the cache."""
+
 CPU_ISA = "portable"
 """The CPU is not what is measured, so one of its libraries will do."""
 
@@ -103,7 +106,7 @@ class Run:
         return [*_cpu_library(), step]
 
     def tune(self, shape: str, scheme: str) -> Step:
-        limits = ["--tokens", "4", "--seconds", "10"] if self.rehearse else ["--seconds", "30"]
+        limits = ["--tokens", "4", "--seconds", "10"] if self.rehearse else ["--seconds", str(TUNE_SECONDS)]
         command = [*QMOE, "tune", "--shape", shape, "--scheme", scheme, "--json", self.data, *limits]
         return Step(f"{shape} {scheme}", command, self._kernels)
 
@@ -232,6 +235,7 @@ def main() -> None:
     os.environ |= {"HF_HUB_OFFLINE": "1", "QMOE_CPU_ISA": CPU_ISA} | (
         {"CUDA_VISIBLE_DEVICES": ""} if rehearse else {}
     )
+    os.environ.setdefault("QMOE_TUNE_SECONDS", str(TUNE_SECONDS))
     for name in INTERPRETED:
         os.environ.pop(name, None)
     # Leaving by an exception stops the running step, and deletes the random model.
