@@ -14,7 +14,7 @@ from rich.text import Text
 from qmoe_plugin.cli.convert import progress_bars
 
 if TYPE_CHECKING:
-    from qmoe_plugin.convert.quality import Comparison
+    from qmoe_plugin.evaluate.quality import Comparison
 
 
 def compare(
@@ -30,13 +30,13 @@ def compare(
     device: Annotated[str, typer.Option(help="Where to compute, such as cuda.")] = "cpu",
 ) -> None:
     """Measure what quantizing cost: KL divergence, top-1 agreement, perplexity and router agreement."""
-    from qmoe_plugin.convert.running import needing
+    from qmoe_plugin.evaluate.running import needing
 
     with needing("transformers", "`qmoe compare`"):
-        from qmoe_plugin.convert import quality
+        from qmoe_plugin.evaluate import quality
     if plot:
         with needing("matplotlib", "--plot"):
-            from qmoe_plugin.convert import plots
+            from qmoe_plugin.evaluate import plots
         plots.check_plot_path(plot)
     with progress_bars() as progress:
         comparison = quality.compare(

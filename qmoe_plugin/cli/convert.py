@@ -51,7 +51,7 @@ def convert(
     from qmoe_plugin.convert import job
     from qmoe_plugin.convert.budget import parse_size
     from qmoe_plugin.convert.plan import Options
-    from qmoe_plugin.convert.text import CALIBRATION_SAMPLE
+    from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE
 
     text = None if calibrate is None else Path(calibrate)
     with progress_bars() as progress:

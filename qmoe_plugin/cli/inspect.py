@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from qmoe_plugin.checkpoint.summary import Summary
+    from qmoe_plugin.evaluate.summary import Summary
 
 _LISTED = 20
 
@@ -21,7 +21,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Show a checkpoint's format, schemes and size, and what would stop it loading. Reads only headers."""
-    from qmoe_plugin.checkpoint.summary import summarize
+    from qmoe_plugin.evaluate.summary import summarize
 
     summary = summarize(model, revision)
     if as_json:

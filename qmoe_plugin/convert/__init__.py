@@ -1,0 +1,1 @@
+"""Converting a checkpoint: the plan, the size budget, calibration and the job."""

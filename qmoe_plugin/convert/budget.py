@@ -19,7 +19,7 @@ from qmoe_plugin.checkpoint.writers.base import natural_order
 from qmoe_plugin.checkpoint.writers.fp8 import Fp8Writer
 from qmoe_plugin.checkpoint.writers.mlx import MlxWriter
 from qmoe_plugin.convert.plan import Options, Planner, plan
-from qmoe_plugin.convert.recipe import Recipe
+from qmoe_plugin.loading.recipe import Recipe
 
 _BYTES_AROUND_A_MATRIX = 800
 """At most, for its tensors' entries in a header, the index and the config, and for its smallest tensors."""

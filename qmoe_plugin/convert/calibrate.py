@@ -23,7 +23,7 @@ from qmoe_plugin.checkpoint.writers import Writer
 from qmoe_plugin.checkpoint.writers.files import write_tensors
 from qmoe_plugin.convert.plan import map_weights, planned_weights
 from qmoe_plugin.convert.planned import PlannedWeight, values_of
-from qmoe_plugin.convert.streamed import Inputs, StreamedModel
+from qmoe_plugin.evaluate.streamed import Inputs, StreamedModel
 
 _PRIOR_TOKENS = 2
 """For each input, the tokens' worth of belief in the prior. With less, experts overfit their few tokens."""

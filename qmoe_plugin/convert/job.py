@@ -13,7 +13,6 @@ from torch import Tensor
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
 from qmoe_plugin.checkpoint.config import check_count
-from qmoe_plugin.checkpoint.summary import check_fit, match_with_model
 from qmoe_plugin.checkpoint.writers import Writer
 from qmoe_plugin.checkpoint.writers.files import (
     MAX_BYTES,
@@ -27,11 +26,12 @@ from qmoe_plugin.checkpoint.writers.formats import writers_for
 from qmoe_plugin.convert.budget import Budget, tensor_bytes
 from qmoe_plugin.convert.companions import RECIPE_FILE, find_companions
 from qmoe_plugin.convert.plan import Options, plan, planned_weights
-from qmoe_plugin.convert.recipe import Recipe, load_recipe
-from qmoe_plugin.convert.running import checked_device, matrix_count, needing, step
 from qmoe_plugin.convert.summary import Converted, summarize
-from qmoe_plugin.convert.text import CALIBRATION_SAMPLE, check_tokens, read_windows
 from qmoe_plugin.convert.workspace import Workspace, check_destination, partial_of, workspace
+from qmoe_plugin.evaluate.running import checked_device, matrix_count, needing, step
+from qmoe_plugin.evaluate.summary import check_fit, match_with_model
+from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE, check_tokens, read_windows
+from qmoe_plugin.loading.recipe import Recipe, load_recipe
 
 CALIBRATION_TOKENS = 16384
 

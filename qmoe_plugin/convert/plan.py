@@ -28,7 +28,7 @@ from qmoe_plugin.checkpoint.writers.formats import first_that_holds, writers_for
 from qmoe_plugin.checkpoint.writers.fp8 import Fp8Writer
 from qmoe_plugin.checkpoint.writers.mlx import MlxWriter
 from qmoe_plugin.convert.planned import Fused, PlannedWeight, Rounding, keeps_codes
-from qmoe_plugin.convert.recipe import Recipe
+from qmoe_plugin.loading.recipe import Recipe
 
 _FUSED = re.compile(r"\.(?:([qkv]_proj)|(gate_proj|up_proj|w1|w3)|(q_a_proj|kv_a_proj_with_mqa))$")
 

@@ -17,7 +17,7 @@ from qmoe_plugin.checkpoint import StoredWeight
 from qmoe_plugin.checkpoint.fields import word_count
 from qmoe_plugin.checkpoint.matrix import take_part
 from qmoe_plugin.checkpoint.writers.mlx import with_offset
-from qmoe_plugin.convert.build import naming
+from qmoe_plugin.loading.builder import naming
 
 STATIC_INPUT_SCHEMES = (FP8_TENSOR, NVFP4)
 """Activation schemes whose tensor-wide scale is stored, and so has to be calibrated."""

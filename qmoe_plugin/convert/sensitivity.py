@@ -17,11 +17,11 @@ from torch import Tensor
 
 from qmoe_kernels import QmoeError, Scheme, quantize
 from qmoe_plugin.checkpoint import Checkpoint, StoredWeight
-from qmoe_plugin.convert.build import naming
 from qmoe_plugin.convert.calibrate import MomentEstimator
 from qmoe_plugin.convert.plan import contents_of
 from qmoe_plugin.convert.planned import values_of
-from qmoe_plugin.convert.streamed import Inputs, StreamedModel
+from qmoe_plugin.evaluate.streamed import Inputs, StreamedModel
+from qmoe_plugin.loading.builder import naming
 
 PASSES = 2
 """How many times `advance` hears of each matrix."""

@@ -10,7 +10,7 @@ from qmoe_kernels.schemes import Shift
 from qmoe_plugin.checkpoint.folder import read_headers
 from qmoe_plugin.checkpoint.writers import Writer
 from qmoe_plugin.convert.planned import PlannedWeight
-from qmoe_plugin.convert.recipe import Recipe
+from qmoe_plugin.loading.recipe import Recipe
 
 
 @dataclass(frozen=True)

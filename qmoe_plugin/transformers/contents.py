@@ -21,10 +21,10 @@ from qmoe_plugin.checkpoint import (
 )
 from qmoe_plugin.checkpoint.config import quantization_settings
 from qmoe_plugin.checkpoint.matrix import take_part
-from qmoe_plugin.checkpoint.skeleton.names import Names
 from qmoe_plugin.checkpoint.writers import Contents, HeldTensor, HeldWeight
-from qmoe_plugin.convert.build import naming
 from qmoe_plugin.convert.plan import map_weights
+from qmoe_plugin.loading.builder import naming
+from qmoe_plugin.models.names import Names
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from qmoe_kernels import Activation, QmoeError
 from qmoe_layers import QuantEmbedding, QuantLinear
 from qmoe_plugin.checkpoint import StoredExperts, StoredWeight
-from qmoe_plugin.convert.build import Builder
+from qmoe_plugin.loading.builder import Builder
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_layers import check_model
 from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.checkpoint.config import explained
-from qmoe_plugin.checkpoint.skeleton import build_model, default_dtype
-from qmoe_plugin.checkpoint.skeleton.grafts import graft
-from qmoe_plugin.convert.build import Builder
-from qmoe_plugin.convert.recipe import Recipe, load_recipe
+from qmoe_plugin.loading.builder import Builder
+from qmoe_plugin.loading.recipe import Recipe, load_recipe
+from qmoe_plugin.models import build_model, default_dtype
+from qmoe_plugin.models.grafts import graft
 from qmoe_plugin.transformers.contents import read_unused
 from qmoe_plugin.transformers.layers import QuantizedLayers
 from qmoe_plugin.transformers.saving import SavesQuantized

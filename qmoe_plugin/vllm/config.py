@@ -27,7 +27,7 @@ def check_config(model: str) -> None:
 class QmoeConfig(QuantizationConfig):
     def __new__(cls) -> Self:
         # A config is made or unpickled in just those processes that serve with qmoe, before they load.
-        from qmoe_plugin.vllm.loader import register_loader
+        from qmoe_plugin.vllm.loading.loader import register_loader
 
         register_loader()
         return super().__new__(cls)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from qmoe_kernels import QmoeError, Scheme
 from qmoe_plugin.checkpoint import Checkpoint
-from qmoe_plugin.convert.recipe import load_recipe
+from qmoe_plugin.loading.recipe import load_recipe
 from qmoe_plugin.vllm.config import PREFIX
 
 LOAD_FORMATS = ("auto", "hf", "safetensors")

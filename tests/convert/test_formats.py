@@ -13,7 +13,7 @@ from qmoe_kernels import SCHEMES, QmoeError
 from qmoe_kernels.schemes import Shift
 from qmoe_plugin.convert.job import convert
 from qmoe_plugin.convert.plan import Options
-from qmoe_plugin.convert.text import CALIBRATION_SAMPLE
+from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE
 from tests.convert.folders import IDS, Q_PROJ, config_in, files_in, logits_of, matrices_in, tensors_in
 from tests.tiny import FAMILIES, relative_error
 

@@ -8,10 +8,10 @@ import pytest
 
 import qmoe_plugin as qmoe
 from qmoe_kernels import QmoeError
-from qmoe_plugin.checkpoint.summary import summarize
 from qmoe_plugin.cli.app import main
 from qmoe_plugin.convert.job import convert
-from qmoe_plugin.convert.quality import compare
+from qmoe_plugin.evaluate.quality import compare
+from qmoe_plugin.evaluate.summary import summarize
 from tests.convert.folders import config_in
 
 

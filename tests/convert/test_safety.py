@@ -15,8 +15,8 @@ from qmoe_kernels import QmoeError
 from qmoe_plugin.convert.job import convert
 from qmoe_plugin.convert.plan import Options
 from qmoe_plugin.convert.planned import PlannedWeight
-from qmoe_plugin.convert.text import CALIBRATION_SAMPLE
 from qmoe_plugin.convert.workspace import workspace
+from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE
 from tests.convert.folders import files_in, tensors_in
 from tests.faults import FAULTS, after_each_fault
 from tests.tiny.families import small_llama

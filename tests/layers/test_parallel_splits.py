@@ -9,7 +9,7 @@ from qmoe_kernels import QuantizedTensor, get_scheme, quantize
 from qmoe_kernels.schemes import Shift, affine
 from qmoe_kernels.shards import from_grouped_columns, take_columns, take_rows
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredProjection
-from qmoe_plugin.convert.build import Builder
+from qmoe_plugin.loading.builder import Builder
 from tests.kernels.oracle import assert_near, moe, real, routing
 
 EXPERTS, HIDDEN = 4, 128

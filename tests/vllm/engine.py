@@ -15,7 +15,7 @@ PROCESSES.set_forkserver_preload(
         "vllm.v1.worker.gpu_worker",
         "transformers.modeling_utils",
         "vllm.model_executor.models.transformers",
-        "qmoe_plugin.vllm.loader",
+        "qmoe_plugin.vllm.loading.loader",
     ]
 )
 

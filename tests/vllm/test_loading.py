@@ -285,7 +285,7 @@ def test_incomplete_weights_give_no_logits_on_any_platform(load, tiny):
 
 
 def trace_into_codes(folder, as_bytes):
-    from qmoe_plugin.vllm.trace import Trace
+    from qmoe_plugin.vllm.loading.trace import Trace
 
     def load_weights(weights):
         for name, weight in weights:

@@ -18,9 +18,9 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from qmoe_kernels.errors import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
-from qmoe_plugin.vllm.accounting import check_same_shapes
-from qmoe_plugin.vllm.guard import WeightGuard
-from qmoe_plugin.vllm.reloading import check_same_model
+from qmoe_plugin.vllm.loading.accounting import check_same_shapes
+from qmoe_plugin.vllm.loading.guard import WeightGuard
+from qmoe_plugin.vllm.loading.reloading import check_same_model
 
 from . import memory, ops
 from .platform import logger

@@ -113,8 +113,8 @@ def match_with_model(checkpoint: Checkpoint, must_run: bool = True) -> tuple[lis
     unchecked = "tensors were not matched with a model"
     if importlib.util.find_spec("transformers") is None:
         return [], [f"{unchecked}: transformers is not installed"]
-    from qmoe_plugin.checkpoint.skeleton import empty_model, place
-    from qmoe_plugin.checkpoint.skeleton.empty import UnknownFamily
+    from qmoe_plugin.models import empty_model, place
+    from qmoe_plugin.models.empty import UnknownFamily
 
     model = None
     try:

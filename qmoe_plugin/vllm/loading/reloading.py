@@ -6,7 +6,7 @@ from typing import Any
 
 from qmoe_kernels import QmoeError, quantize
 from qmoe_plugin.checkpoint import StoredExperts, StoredWeight
-from qmoe_plugin.convert.build import Builder
+from qmoe_plugin.loading.builder import Builder
 
 # Settings of training, of decoding and of the file itself, in which fine-tunes of one model differ.
 _HARMLESS = re.compile(

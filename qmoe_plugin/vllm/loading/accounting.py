@@ -15,8 +15,8 @@ from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParamet
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, StoredExperts
 from qmoe_plugin.checkpoint.config import text_config
-from qmoe_plugin.vllm.slots import Slot
-from qmoe_plugin.vllm.trace import Trace, storage_of
+from qmoe_plugin.vllm.loading.slots import Slot
+from qmoe_plugin.vllm.loading.trace import Trace, storage_of
 
 _LAYER = re.compile(r".*?\.\d+(?=\.)")
 _OPTIONAL = re.compile(r"rotary\w*\.|inv_freq|\.(q|k|v|kv|prob)_(scale|zero_point)$|(^|\.)mtp[._]")

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from qmoe_kernels import QmoeError
-from qmoe_plugin.convert.quality import Comparison, Quality
+from qmoe_plugin.evaluate.quality import Comparison, Quality
 
 _MAPS_IN_A_ROW = 3
 _MARKERS = "osD^vP<X>*"

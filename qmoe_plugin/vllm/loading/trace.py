@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from qmoe_kernels import QmoeError
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint import Checkpoint
-from qmoe_plugin.vllm.placeholder import Matrices, Placeholder, rearranged
-from qmoe_plugin.vllm.slots import Slot, Write
+from qmoe_plugin.vllm.loading.placeholder import Matrices, Placeholder, rearranged
+from qmoe_plugin.vllm.loading.slots import Slot, Write
 
 LoadWeights = Callable[[Iterable[tuple[str, Tensor]]], Iterable[str] | None]
 

@@ -20,16 +20,17 @@ from qmoe_kernels import QmoeError
 from qmoe_kernels.backend import default_backend
 from qmoe_plugin.checkpoint import Checkpoint, StoredExperts, checkpoint_from_tensors, open_checkpoint
 from qmoe_plugin.checkpoint.config import without_quantization
-from qmoe_plugin.convert.build import Builder
-from qmoe_plugin.vllm import accounting, report, settings
+from qmoe_plugin.loading.builder import Builder
+from qmoe_plugin.vllm import settings
 from qmoe_plugin.vllm.config import NAMES
 from qmoe_plugin.vllm.experts import QmoeMoEMethod, activation_of
-from qmoe_plugin.vllm.guard import WeightGuard, on_every_rank
-from qmoe_plugin.vllm.install import install, layout_of
-from qmoe_plugin.vllm.reloading import check_same_formats, check_same_model, expert_formats
-from qmoe_plugin.vllm.slots import find_slots
-from qmoe_plugin.vllm.trace import Trace
-from qmoe_plugin.vllm.warm_up import warm_up
+from qmoe_plugin.vllm.loading import accounting, report
+from qmoe_plugin.vllm.loading.guard import WeightGuard, on_every_rank
+from qmoe_plugin.vllm.loading.install import install, layout_of
+from qmoe_plugin.vllm.loading.reloading import check_same_formats, check_same_model, expert_formats
+from qmoe_plugin.vllm.loading.slots import find_slots
+from qmoe_plugin.vllm.loading.trace import Trace
+from qmoe_plugin.vllm.loading.warm_up import warm_up
 
 logger = init_logger("vllm.qmoe")
 

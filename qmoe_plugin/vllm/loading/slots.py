@@ -15,11 +15,11 @@ from vllm.platforms import current_platform
 from qmoe_kernels import QuantizedTensor
 from qmoe_layers import QuantEmbedding, QuantLinear
 from qmoe_plugin.checkpoint.roles import Role, role_of
-from qmoe_plugin.convert.build import Builder
-from qmoe_plugin.vllm.install import install
+from qmoe_plugin.loading.builder import Builder
 from qmoe_plugin.vllm.linear import QmoeLinearMethod, QmoeRouterMethod
-from qmoe_plugin.vllm.placeholder import Matrices, Piece, Placeholder
-from qmoe_plugin.vllm.reloading import format_of
+from qmoe_plugin.vllm.loading.install import install
+from qmoe_plugin.vllm.loading.placeholder import Matrices, Piece, Placeholder
+from qmoe_plugin.vllm.loading.reloading import format_of
 
 
 @dataclass(frozen=True)

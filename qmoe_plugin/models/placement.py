@@ -8,10 +8,10 @@ from torch import nn
 
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint.reader import Checkpoint
-from qmoe_plugin.checkpoint.skeleton.experts import activation_of, is_experts, size_of
-from qmoe_plugin.checkpoint.skeleton.names import Names
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredTensor, StoredWeight
 from qmoe_plugin.checkpoint.unused import is_unused
+from qmoe_plugin.models.experts import activation_of, is_experts, size_of
+from qmoe_plugin.models.names import Names
 
 _COMPARED_ROWS = 4096
 

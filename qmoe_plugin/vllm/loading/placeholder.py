@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from qmoe_kernels import QuantizedTensor
 from qmoe_kernels.shards import take_rows
 from qmoe_plugin.checkpoint.stored import StoredWeight
-from qmoe_plugin.convert.build import Builder
+from qmoe_plugin.loading.builder import Builder
 
 aten = torch.ops.aten
 _COPIES = {aten.detach, aten.alias, aten.clone, aten._to_copy}

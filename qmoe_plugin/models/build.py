@@ -11,18 +11,18 @@ from transformers import GenerationConfig, PreTrainedModel
 from qmoe_kernels import Activation
 from qmoe_plugin.checkpoint.config import explained, read_json
 from qmoe_plugin.checkpoint.reader import Checkpoint
-from qmoe_plugin.checkpoint.skeleton.empty import empty_model
-from qmoe_plugin.checkpoint.skeleton.experts import (
+from qmoe_plugin.checkpoint.stored import StoredExperts, StoredWeight
+from qmoe_plugin.evaluate.summary import check_fit
+from qmoe_plugin.models.empty import empty_model
+from qmoe_plugin.models.experts import (
     activation_of,
     fill_in_float,
     is_experts,
     weights_its_input,
 )
-from qmoe_plugin.checkpoint.skeleton.floats import read_matrix, read_values
-from qmoe_plugin.checkpoint.skeleton.grafts import DecodedWeight, ExternalLookup, RoutedLlama4, graft
-from qmoe_plugin.checkpoint.skeleton.placement import Placement, place
-from qmoe_plugin.checkpoint.stored import StoredExperts, StoredWeight
-from qmoe_plugin.checkpoint.summary import check_fit
+from qmoe_plugin.models.floats import read_matrix, read_values
+from qmoe_plugin.models.grafts import DecodedWeight, ExternalLookup, RoutedLlama4, graft
+from qmoe_plugin.models.placement import Placement, place
 
 
 class Layers(Protocol):

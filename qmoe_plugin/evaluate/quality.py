@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
 from qmoe_plugin.convert.plan import contents_of
-from qmoe_plugin.convert.running import checked_device, matrix_count, step
-from qmoe_plugin.convert.streamed import Inputs, StreamedModel
-from qmoe_plugin.convert.text import EVALUATION_SAMPLE, check_tokens, read_windows
+from qmoe_plugin.evaluate.running import checked_device, matrix_count, step
+from qmoe_plugin.evaluate.streamed import Inputs, StreamedModel
+from qmoe_plugin.evaluate.text import EVALUATION_SAMPLE, check_tokens, read_windows
 
 EVALUATION_TOKENS = 8192
 

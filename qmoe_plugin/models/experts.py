@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from qmoe_kernels import Activation, Nonlinearity, QmoeError
-from qmoe_plugin.checkpoint.skeleton.floats import read_matrix, read_values
 from qmoe_plugin.checkpoint.stored import StoredExperts
+from qmoe_plugin.models.floats import read_matrix, read_values
 
 
 def is_experts(module: nn.Module) -> bool:

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.cli.app import app
-from qmoe_plugin.convert.quality import compare
-from qmoe_plugin.convert.text import read_windows
+from qmoe_plugin.evaluate.quality import compare
+from qmoe_plugin.evaluate.text import read_windows
 from tests.convert.folders import tensors_in
 
 TEXT = "Grüße: a quick brown fox,\nand 12 lazy dogs. " * 4 + "End."
@@ -74,7 +74,7 @@ def test_the_map_shows_which_expert_differs(source, text, tmp_path):
 def test_batches_change_nothing(source, tmp_path, monkeypatch):
     other = changed(source, tmp_path / "other", lambda name, x: x * 1.1)
     whole = compare(source, [other], tokens=1100).models[1]
-    monkeypatch.setattr("qmoe_plugin.convert.quality._BATCH_TOKENS", 512)
+    monkeypatch.setattr("qmoe_plugin.evaluate.quality._BATCH_TOKENS", 512)
     parts = compare(source, [other], tokens=1100).models[1]
     assert (parts.kl_divergence, parts.perplexity) == pytest.approx(
         (whole.kl_divergence, whole.perplexity), 1e-4

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.convert.job import convert
-from qmoe_plugin.convert.recipe import load_recipe
+from qmoe_plugin.loading.recipe import load_recipe
 from tests.convert.folders import IDS, logits_of, matrices_in
 from tests.tiny import FAMILIES
 from tests.transformers.outputs import assert_close

@@ -1,0 +1,1 @@
+from tests.convert.conftest import out, source, tiny  # noqa: F401
