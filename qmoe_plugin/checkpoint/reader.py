@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint.config import Config, read_config, without_quantization
+from qmoe_plugin.checkpoint.contents import Contents
 from qmoe_plugin.checkpoint.dialects import detect_dialect
 from qmoe_plugin.checkpoint.experts import describe_experts, split_experts
 from qmoe_plugin.checkpoint.folder import read_headers
@@ -20,30 +21,21 @@ from qmoe_plugin.checkpoint.hub import HubRepository
 from qmoe_plugin.checkpoint.mimo import split_fused_qkv
 from qmoe_plugin.checkpoint.modules import group_modules
 from qmoe_plugin.checkpoint.raw import RawTensor
-from qmoe_plugin.checkpoint.stored import StoredExperts, StoredTensor, StoredWeight
 
 
 @dataclass(frozen=True, repr=False)
-class Checkpoint:
-    """A model's tensors, under the names and with the values of a float checkpoint of its family.
+class Checkpoint(Contents):
+    """The contents of a folder, or of tensors named as they would be in one.
 
     Attributes:
         folder: None for tensors in memory.
-        config: `config.json`. Settings that a producer keeps in a side file are under `quantization_config`.
         dialect: `float`, or the name of the quantized format.
-        weights: every matrix other than routed experts, by module name.
-        experts: each layer's routed experts, by `<block>.experts`.
-        tensors: everything else, by full name.
         raw: every tensor as the files hold it.
     """
 
     folder: Path | None
-    config: Config
     dialect: str
     raw: Mapping[str, RawTensor]
-    weights: dict[str, StoredWeight] = field(default_factory=dict)
-    experts: dict[str, StoredExperts] = field(default_factory=dict)
-    tensors: dict[str, StoredTensor] = field(default_factory=dict)
 
     @property
     def float_config(self) -> Config:
@@ -99,19 +91,17 @@ def checkpoint_from_tensors(config: Config, tensors: Mapping[str, Tensor]) -> Ch
 
 def _describe(folder: Path | None, config: Config, header: Header) -> Checkpoint:
     dialect = detect_dialect(config, header)
-    checkpoint = Checkpoint(folder, config, dialect.name, header.tensors)
     modules = group_modules((dialect.rename(name), tensor) for name, tensor in header.tensors.items())
     modules, restored_weights = dialect.restore(modules)
     modules, split_weights = split_fused_qkv(modules, dialect, config)
-    checkpoint.weights.update(restored_weights | split_weights)
+    weights, tensors = restored_weights | split_weights, {}
     blocks, modules = split_experts(modules)
-    for block in blocks:
-        checkpoint.experts[block.name] = describe_experts(block, dialect.describe_expert, config)
+    experts = {block.name: describe_experts(block, dialect.describe_expert, config) for block in blocks}
     for module in modules:
         others = module.parts
         if dialect.holds_matrix(module):
-            checkpoint.weights[module.name], others = dialect.describe(module)
+            weights[module.name], others = dialect.describe(module)
         for suffix, part in others.items():
             name = f"{module.name}{module.separator}{suffix}"
-            checkpoint.tensors[name] = dialect.restore_tensor(name, part)
-    return checkpoint
+            tensors[name] = dialect.restore_tensor(name, part)
+    return Checkpoint(config, weights, experts, tensors, folder, dialect.name, header.tensors)

@@ -88,3 +88,8 @@ class StoredExperts:
     def projections(self) -> list[StoredProjection]:
         """Gate, if there is one, up and down."""
         return [projection for projection in (self.gate, self.up, self.down) if projection is not None]
+
+
+def values_of(weight: QuantizedTensor) -> Tensor:
+    """The real weight. A float one is not copied."""
+    return weight.codes if weight.scheme.is_float else weight.dequantize()

@@ -19,10 +19,11 @@ from qmoe_kernels.quantizers import InputMoments
 from qmoe_plugin.checkpoint import Checkpoint, StoredWeight
 from qmoe_plugin.checkpoint.headers import read_header
 from qmoe_plugin.checkpoint.roles import Role, role_of
+from qmoe_plugin.checkpoint.stored import values_of
 from qmoe_plugin.checkpoint.writers import Writer
 from qmoe_plugin.checkpoint.writers.files import write_tensors
-from qmoe_plugin.convert.plan import map_weights, planned_weights
-from qmoe_plugin.convert.planned import PlannedWeight, values_of
+from qmoe_plugin.convert.plan import planned_weights
+from qmoe_plugin.convert.planned import PlannedWeight
 from qmoe_plugin.evaluate.streamed import Inputs, StreamedModel
 
 _PRIOR_TOKENS = 2
@@ -118,7 +119,7 @@ def with_files(writer: Writer, folder: Path) -> Writer:
         planned = {field.name: getattr(weight, field.name) for field in fields(weight)}
         return CalibratedWeight(**planned, file=folder / hashlib.sha256(weight.name.encode()).hexdigest())
 
-    return type(writer)(map_weights(writer.contents, keep))
+    return type(writer)(writer.contents.map(keep))
 
 
 @torch.no_grad()

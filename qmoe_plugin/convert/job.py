@@ -29,9 +29,9 @@ from qmoe_plugin.convert.plan import Options, plan, planned_weights
 from qmoe_plugin.convert.summary import Converted, summarize
 from qmoe_plugin.convert.workspace import Workspace, check_destination, partial_of, workspace
 from qmoe_plugin.evaluate.running import checked_device, matrix_count, needing, step
-from qmoe_plugin.evaluate.summary import check_fit, match_with_model
 from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE, check_tokens, read_windows
 from qmoe_plugin.loading.recipe import Recipe, load_recipe
+from qmoe_plugin.models.fit import check_fit, match_with_model
 
 CALIBRATION_TOKENS = 16384
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -21,7 +21,7 @@ from qmoe_kernels.schemes import (
     Shift,
     fp8_block,
 )
-from qmoe_plugin.checkpoint import Checkpoint, StoredTensor, StoredWeight
+from qmoe_plugin.checkpoint import Checkpoint, StoredWeight
 from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.checkpoint.writers import Contents, Writer
 from qmoe_plugin.checkpoint.writers.formats import first_that_holds, writers_for
@@ -50,10 +50,6 @@ class Options:
     device: str = "cpu"
 
 
-def contents_of(checkpoint: Checkpoint) -> Contents:
-    return Contents(checkpoint.config, checkpoint.weights, checkpoint.experts, checkpoint.tensors)
-
-
 def planned_weights(writer: Writer) -> list[PlannedWeight]:
     return [cast(PlannedWeight, weight) for _, weight in writer.linear_layers()]
 
@@ -65,7 +61,7 @@ def _fusion_key(weight: StoredWeight) -> tuple[str, int]:
 
 def plan(checkpoint: Checkpoint, recipe: Recipe | None, options: Options) -> Writer:
     """A writer whose weights are `PlannedWeight`s. With no recipe, each keeps its scheme."""
-    modules = contents_of(checkpoint).modules()
+    modules = checkpoint.modules()
     if recipe:
         schemes = set(recipe.stated(modules).values())
     else:
@@ -90,7 +86,7 @@ class Planner:
     """Plans a checkpoint's weights for one format."""
 
     def __init__(self, checkpoint: Checkpoint, kind: type[Writer], options: Options) -> None:
-        self.source, self._options, self._dialect = contents_of(checkpoint), options, checkpoint.dialect
+        self.source, self._options, self._dialect = checkpoint, options, checkpoint.dialect
         self._writer, self._mlx, dtype = kind(self.source), kind is MlxWriter, self.source.dtype
         fp8_scale_dtype = torch.float32 if kind is Fp8Writer else dtype
         self._rounding = Rounding(torch.device(options.device), dtype, fp8_scale_dtype, options.search)
@@ -112,7 +108,7 @@ class Planner:
             # Only MLX's readers all take a quantized embedding and head.
             return self.fit(source, general[module] if self._mlx else FLOAT)
 
-        return map_weights(self.source, choose)
+        return self.source.map(choose)
 
     def holds(self, weight: PlannedWeight) -> bool:
         return weight.scheme.is_float or self._writer.refusal(weight) is None
@@ -157,28 +153,3 @@ def _fallbacks(scheme: Scheme) -> Iterator[Scheme]:
     if scheme.element is Element.UINT:
         yield from (replace(scheme, block_k=size) for size in AFFINE_GROUPS[::-1] if size < scheme.block_k)
     yield FLOAT
-
-
-def map_weights(
-    contents: Contents,
-    function: Callable[[str, StoredWeight], StoredWeight],
-    other: Callable[[StoredTensor], StoredTensor] = lambda tensor: tensor,
-) -> Contents:
-    """The same model with `function(module, weight)` for each matrix, and `other(tensor)` for the rest."""
-
-    def each(module: str, weights: Sequence[StoredWeight]) -> list[StoredWeight]:
-        return [function(module, weight) for weight in weights]
-
-    parts = {
-        part.name: replace(part, weights=each(part.name, part.weights), bias=part.bias and other(part.bias))
-        for part in contents.projections()
-    }
-    experts = {
-        name: replace(
-            old, gate=old.gate and parts[old.gate.name], up=parts[old.up.name], down=parts[old.down.name]
-        )
-        for name, old in contents.experts.items()
-    }
-    weights = {name: function(name, weight) for name, weight in contents.weights.items()}
-    tensors = {name: other(tensor) for name, tensor in contents.tensors.items()}
-    return Contents(contents.config, weights, experts, tensors)

@@ -16,6 +16,7 @@ from qmoe_kernels.schemes import FP8_TENSOR, NVFP4, Element, ScaleCode, Shift
 from qmoe_plugin.checkpoint import StoredWeight
 from qmoe_plugin.checkpoint.fields import word_count
 from qmoe_plugin.checkpoint.matrix import take_part
+from qmoe_plugin.checkpoint.stored import values_of
 from qmoe_plugin.checkpoint.writers.mlx import with_offset
 from qmoe_plugin.loading.builder import naming
 
@@ -23,11 +24,6 @@ STATIC_INPUT_SCHEMES = (FP8_TENSOR, NVFP4)
 """Activation schemes whose tensor-wide scale is stored, and so has to be calibrated."""
 
 _SHAPE_OR_TENSOR_SCALES = 16
-
-
-def values_of(weight: QuantizedTensor) -> Tensor:
-    """The real weight. A float one is not copied."""
-    return weight.codes if weight.scheme.is_float else weight.dequantize()
 
 
 def stored_bytes(scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype) -> int:

@@ -17,9 +17,8 @@ from torch import Tensor
 
 from qmoe_kernels import QmoeError, Scheme, quantize
 from qmoe_plugin.checkpoint import Checkpoint, StoredWeight
+from qmoe_plugin.checkpoint.stored import values_of
 from qmoe_plugin.convert.calibrate import MomentEstimator
-from qmoe_plugin.convert.plan import contents_of
-from qmoe_plugin.convert.planned import values_of
 from qmoe_plugin.evaluate.streamed import Inputs, StreamedModel
 from qmoe_plugin.loading.builder import naming
 
@@ -52,7 +51,7 @@ class _Fisher(StreamedModel):
         self, checkpoint: Checkpoint, calibrated: bool, device: torch.device, advance: Callable[[int], object]
     ) -> None:
         super().__init__(checkpoint, device, advance)
-        modules = contents_of(checkpoint).modules()
+        modules = checkpoint.modules()
         self._modules = {weight.name: name for name, weights in modules.items() for weight in weights}
         self._wanting_gain = set(modules) if calibrated else set()
         self._moments = MomentEstimator()

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
-from qmoe_plugin.convert.plan import contents_of
 from qmoe_plugin.evaluate.running import checked_device, matrix_count, step
 from qmoe_plugin.evaluate.streamed import Inputs, StreamedModel
 from qmoe_plugin.evaluate.text import EVALUATION_SAMPLE, check_tokens, read_windows
@@ -142,7 +141,7 @@ def _quality(name: str, checkpoint: Checkpoint, model: _Observed, count: int) ->
         name,
         checkpoint.dialect,
         nbytes,
-        8 * nbytes / contents_of(checkpoint).parameter_count,
+        8 * nbytes / checkpoint.parameter_count,
         max(0.0, sums["kl"] / count),
         sums["top1"] / count,
         math.exp(min(sums["surprise"] / count, 700)),

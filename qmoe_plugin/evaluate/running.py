@@ -10,7 +10,6 @@ from rich.progress import Progress
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint
-from qmoe_plugin.convert.plan import contents_of
 
 _EXTRAS = {"transformers": "transformers", "matplotlib": "plot"}
 
@@ -35,7 +34,7 @@ def step(progress: Progress | None, description: str, total: int) -> Iterator[Ca
 
 def matrix_count(checkpoint: Checkpoint) -> int:
     """The number of weights in all matrices, which is what a streamed pass counts."""
-    return sum(math.prod(w.shape) for weights in contents_of(checkpoint).modules().values() for w in weights)
+    return sum(math.prod(w.shape) for weights in checkpoint.modules().values() for w in weights)
 
 
 @contextmanager

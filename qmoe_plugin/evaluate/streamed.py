@@ -13,8 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from qmoe_kernels import Activation, QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, StoredExperts, StoredProjection, StoredWeight
 from qmoe_plugin.checkpoint.config import explained
-from qmoe_plugin.convert.planned import values_of
-from qmoe_plugin.models import build_model
+from qmoe_plugin.checkpoint.stored import values_of
+from qmoe_plugin.models.build import build_model
 
 
 @dataclass(frozen=True, eq=False)

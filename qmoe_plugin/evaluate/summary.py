@@ -1,7 +1,6 @@
 """What a checkpoint holds and whether it would load, from its headers."""
 
 import functools
-import importlib.util
 import math
 import re
 from collections import defaultdict
@@ -13,8 +12,7 @@ import torch
 from qmoe_kernels import QmoeError, Scheme, pack, quantize
 from qmoe_plugin.checkpoint.reader import Checkpoint, open_checkpoint
 from qmoe_plugin.checkpoint.stored import StoredWeight
-
-_LISTED = 6
+from qmoe_plugin.models.fit import match_with_model
 
 
 @dataclass(frozen=True)
@@ -97,30 +95,3 @@ def _kernel(scheme: Scheme, inputs: Scheme | None, is_routed: bool, device: torc
         return "torch"
     sample = quantize(torch.zeros((1, 128, 256) if is_routed else (128, 256), dtype=torch.bfloat16), scheme)
     return pack(replace(sample, input_scheme=inputs).to(device)).kernel
-
-
-def check_fit(problems: list[str]) -> None:
-    if problems:
-        more = f"; and {len(problems) - _LISTED} more" if len(problems) > _LISTED else ""
-        raise QmoeError(f"the checkpoint does not fit its model: {'; '.join(problems[:_LISTED])}{more}")
-
-
-def match_with_model(checkpoint: Checkpoint, must_run: bool = True) -> tuple[list[str], list[str]]:
-    """How the tensors differ from what the config describes; or else a note that this cannot be told.
-
-    Unless it `must_run`, a model that `from_pretrained` does not support is one that cannot be told.
-    """
-    unchecked = "tensors were not matched with a model"
-    if importlib.util.find_spec("transformers") is None:
-        return [], [f"{unchecked}: transformers is not installed"]
-    from qmoe_plugin.models import empty_model, place
-    from qmoe_plugin.models.empty import UnknownFamily
-
-    model = None
-    try:
-        model = empty_model(checkpoint)
-        return place(checkpoint, model).problems, []
-    except QmoeError as error:
-        if not isinstance(error, UnknownFamily) and (must_run or model is None):
-            raise
-        return [], [f"{unchecked}: {error}"]  # vLLM may still know it.

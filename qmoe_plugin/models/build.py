@@ -12,7 +12,6 @@ from qmoe_kernels import Activation
 from qmoe_plugin.checkpoint.config import explained, read_json
 from qmoe_plugin.checkpoint.reader import Checkpoint
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredWeight
-from qmoe_plugin.evaluate.summary import check_fit
 from qmoe_plugin.models.empty import empty_model
 from qmoe_plugin.models.experts import (
     activation_of,
@@ -20,6 +19,7 @@ from qmoe_plugin.models.experts import (
     is_experts,
     weights_its_input,
 )
+from qmoe_plugin.models.fit import check_fit
 from qmoe_plugin.models.floats import read_matrix, read_values
 from qmoe_plugin.models.grafts import DecodedWeight, ExternalLookup, RoutedLlama4, graft
 from qmoe_plugin.models.placement import Placement, place

@@ -22,7 +22,6 @@ from qmoe_plugin.checkpoint import (
 from qmoe_plugin.checkpoint.config import quantization_settings
 from qmoe_plugin.checkpoint.matrix import take_part
 from qmoe_plugin.checkpoint.writers import Contents, HeldTensor, HeldWeight
-from qmoe_plugin.convert.plan import map_weights
 from qmoe_plugin.loading.builder import naming
 from qmoe_plugin.models.names import Names
 
@@ -88,7 +87,7 @@ def read_unused(checkpoint: Checkpoint, names: set[str]) -> Contents:
         {name: experts for name, experts in checkpoint.experts.items() if name in names},
         {name: tensor for name, tensor in checkpoint.tensors.items() if name in names},
     )
-    return map_weights(stored, held_weight, held)
+    return stored.map(held_weight, held)
 
 
 def unused_of(model: PreTrainedModel) -> Contents:

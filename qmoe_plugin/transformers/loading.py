@@ -13,7 +13,8 @@ from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.loading.builder import Builder
 from qmoe_plugin.loading.recipe import Recipe, load_recipe
-from qmoe_plugin.models import build_model, default_dtype
+from qmoe_plugin.models.build import build_model
+from qmoe_plugin.models.empty import default_dtype
 from qmoe_plugin.models.grafts import graft
 from qmoe_plugin.transformers.contents import read_unused
 from qmoe_plugin.transformers.layers import QuantizedLayers

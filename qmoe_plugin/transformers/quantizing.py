@@ -17,11 +17,11 @@ from qmoe_plugin.checkpoint import checkpoint_from_tensors, open_checkpoint
 from qmoe_plugin.checkpoint.config import CONFIG
 from qmoe_plugin.loading.builder import Builder
 from qmoe_plugin.loading.recipe import Recipe, load_recipe
-from qmoe_plugin.models import Placement, place, swap_layers
-from qmoe_plugin.models.build import is_replaced
+from qmoe_plugin.models.build import is_replaced, swap_layers
 from qmoe_plugin.models.experts import is_experts, weights_its_input
 from qmoe_plugin.models.grafts import graft
 from qmoe_plugin.models.names import Names
+from qmoe_plugin.models.placement import Placement, place
 from qmoe_plugin.transformers.contents import read_unused
 from qmoe_plugin.transformers.hooks import check_attachments, move_hooks
 from qmoe_plugin.transformers.layers import QuantizedLayers

@@ -12,7 +12,7 @@ from qmoe_kernels import SCHEMES, QmoeError, quantize
 from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.convert.budget import allocate, parse_size
 from qmoe_plugin.convert.job import convert
-from qmoe_plugin.convert.plan import Options, contents_of
+from qmoe_plugin.convert.plan import Options
 from qmoe_plugin.convert.sensitivity import measure_sensitivity, relative_errors
 from qmoe_plugin.evaluate.quality import compare
 from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE, EVALUATION_SAMPLE, read_windows
@@ -65,9 +65,7 @@ def test_sensitivity_predicts_the_measured_divergence(module, source, out, tmp_p
     checkpoint = open_checkpoint(source)
     ids = read_windows(EVALUATION_SAMPLE, checkpoint, 1024).ids
     sensitivity = measure_sensitivity(checkpoint, ids, False, torch.device("cpu"), lambda count: None)
-    [error] = relative_errors(
-        contents_of(checkpoint).modules()[module], [SCHEMES["int4-g64"]], torch.bfloat16
-    )
+    [error] = relative_errors(checkpoint.modules()[module], [SCHEMES["int4-g64"]], torch.bfloat16)
     (tmp_path / "one.yaml").write_text(f"default: float\nmodules: {{{module}: int4-g64}}")
     convert(source, out, tmp_path / "one.yaml")
     assert divergences(source, out) == [pytest.approx(sensitivity[module] * error, rel=0.3)]

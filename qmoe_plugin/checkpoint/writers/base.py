@@ -14,9 +14,9 @@ from torch import Tensor
 
 from qmoe_kernels import QmoeError, QuantizedTensor
 from qmoe_plugin.checkpoint.config import Config, text_config, without_quantization
+from qmoe_plugin.checkpoint.contents import Contents
 from qmoe_plugin.checkpoint.roles import Role, is_head, role_of
 from qmoe_plugin.checkpoint.stored import StoredProjection, StoredTensor, StoredWeight
-from qmoe_plugin.checkpoint.writers.contents import Contents
 
 _NUMBERED_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _NUMBERED_FAMILIES = ("mixtral", "phimoe", "minimax")

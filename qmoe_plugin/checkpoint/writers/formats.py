@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 
 from qmoe_kernels import QmoeError, Scheme
 from qmoe_kernels.schemes import FP8_BLOCK
+from qmoe_plugin.checkpoint.contents import Contents
 from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.compressed_tensors import CompressedTensorsWriter
-from qmoe_plugin.checkpoint.writers.contents import Contents
 from qmoe_plugin.checkpoint.writers.fp8 import Fp8Writer
 from qmoe_plugin.checkpoint.writers.mlx import MlxWriter
 

@@ -1,8 +1,8 @@
-"""What a writer is given: the form that readers give, whether it lies on disk or in memory."""
+"""A whole model's tensors, on disk or in memory: what readers give and writers take."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,7 +16,15 @@ from qmoe_plugin.checkpoint.stored import StoredExperts, StoredProjection, Store
 
 @dataclass(frozen=True)
 class Contents:
-    """A model, as in `Checkpoint`. A writer replaces any quantization settings in `config`."""
+    """A model's tensors, under the names and with the values of a float checkpoint of its family.
+
+    Attributes:
+        config: `config.json`. Settings that a producer keeps in a side file are under `quantization_config`.
+            A writer replaces them.
+        weights: every matrix other than routed experts, by module name.
+        experts: each layer's routed experts, by `<block>.experts`.
+        tensors: everything else, by full name.
+    """
 
     config: Config
     weights: Mapping[str, StoredWeight]
@@ -45,6 +53,32 @@ class Contents:
         named = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
         norms = (tensor.dtype for name, tensor in self.tensors.items() if "norm" in name)
         return next((dtype for dtype in (named, *norms) if dtype in FLOAT_DTYPES), torch.bfloat16)
+
+    def map(
+        self,
+        function: Callable[[str, StoredWeight], StoredWeight],
+        other: Callable[[StoredTensor], StoredTensor] = lambda tensor: tensor,
+    ) -> "Contents":
+        """The same model with `function(module, weight)` for each matrix and `other(tensor)` for the rest."""
+
+        def each(module: str, weights: Sequence[StoredWeight]) -> list[StoredWeight]:
+            return [function(module, weight) for weight in weights]
+
+        parts = {
+            part.name: replace(
+                part, weights=each(part.name, part.weights), bias=part.bias and other(part.bias)
+            )
+            for part in self.projections()
+        }
+        experts = {
+            name: replace(
+                old, gate=old.gate and parts[old.gate.name], up=parts[old.up.name], down=parts[old.down.name]
+            )
+            for name, old in self.experts.items()
+        }
+        weights = {name: function(name, weight) for name, weight in self.weights.items()}
+        tensors = {name: other(tensor) for name, tensor in self.tensors.items()}
+        return Contents(self.config, weights, experts, tensors)
 
 
 @dataclass(frozen=True)
