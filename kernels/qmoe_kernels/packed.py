@@ -106,6 +106,13 @@ class PackedWeight:
         weight = cls(spec, key, operands, spec.shape)
         return _pack_once(weight) if spec.backend == UNPACKED else weight
 
+    def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
+        """A pickle may hold the key and the layout of an earlier release, so both are made again."""
+        for name, value in state[1].items():
+            setattr(self, name, value)
+        kernels, self.key = get_backend(self.spec.backend), self.spec.encode()
+        self.operands = [*kernels.pack(kernels.unpack(self), self.spec), *self.operands[len(self.tensors) :]]
+
     @property
     def tensors(self) -> list[Tensor]:
         """What the back end's `pack` returned."""
