@@ -1,3 +1,4 @@
+import functools
 import os
 import tempfile
 
@@ -28,3 +29,36 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, dialect)` gives a folder, which tests must not change."""
+    from tests.tiny import write_tiny
+
+    @functools.cache
+    def folder(family, dialect):
+        return write_tiny(tmp_path_factory.mktemp(f"{family}-{dialect}"), family, dialect)
+
+    return lambda family, dialect="float": folder(family, dialect)
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """A float Qwen3 MoE with a tokenizer. As in real models, a few channels of its inputs are large."""
+    from tests.tiny.families import random_model, save_tokenizer
+
+    settings = dict(hidden_size=128, moe_intermediate_size=256, num_attention_heads=4, num_key_value_heads=4)
+    settings |= dict(norm_topk_prob=False, bos_token_id=None, eos_token_id=None, initializer_range=0.05)
+    model, folder = random_model("qwen3_moe", **settings), tmp_path_factory.mktemp("source")
+    model.model.embed_tokens.weight.data *= 20
+    for layer in model.model.layers:
+        layer.input_layernorm.weight.data[::16] = layer.post_attention_layernorm.weight.data[::16] = 4
+    model.bfloat16().save_pretrained(folder)
+    save_tokenizer(folder, chat_template="{{ messages }}")
+    return folder
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

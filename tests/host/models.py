@@ -4,68 +4,38 @@ import string
 from contextlib import contextmanager
 
 import torch
-import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-VOCABULARY = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+from tests import tiny
+from tests.tiny.families import BYTES, HIDDEN, random_model, save_tokenizer
+
+VOCABULARY = ["<eos>", *BYTES]
 EOS = 0
 LETTER = {letter: VOCABULARY.index(letter) for letter in string.ascii_letters}
+FAMILIES = [family for family in tiny.FAMILIES if family not in ("nemotron_h", "qwen3_next")]
 
-COMMON = dict(
-    vocab_size=len(VOCABULARY),
-    hidden_size=64,
-    intermediate_size=48,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    max_position_embeddings=256,
-    bos_token_id=None,
-    pad_token_id=None,
-    eos_token_id=EOS,
-    initializer_range=0.15,
-)
-DEEPSEEK_ROUTING = dict(
-    n_routed_experts=8, num_experts_per_tok=2, n_group=4, topk_group=2, moe_intermediate_size=32,
-    first_k_dense_replace=1, routed_scaling_factor=2.5, topk_method="noaux_tc", scoring_func="sigmoid",
-)  # fmt: skip
-FAMILIES = {
-    "gpt_oss": dict(head_dim=16, sliding_window=20, num_local_experts=4, num_experts_per_tok=2),
-    "granitemoe": dict(num_local_experts=4, num_experts_per_tok=2, attention_multiplier=0.25),
-    "mixtral": dict(num_local_experts=4),
-    "olmoe": dict(num_experts=4, num_experts_per_tok=2),
-    "qwen2_moe": dict(
-        num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, shared_expert_intermediate_size=32
-    ),
-    "qwen3_moe": dict(head_dim=32, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32),
-    "deepseek_v3": dict(
-        DEEPSEEK_ROUTING, num_key_value_heads=4, kv_lora_rank=16, q_lora_rank=32, qk_rope_head_dim=8,
-        qk_nope_head_dim=16, v_head_dim=16,
-    ),
-    "glm4_moe": dict(DEEPSEEK_ROUTING, head_dim=16, use_qk_norm=True),
-    "llama4_text": dict(
-        head_dim=16, num_local_experts=4, intermediate_size_mlp=48, attention_chunk_size=32,
-        no_rope_layers=[1, 0]
-    ),
-    "gemma2": dict(head_dim=16, sliding_window=20, attn_logit_softcapping=2.0, query_pre_attn_scalar=16),
-    "llama": {},
-}  # fmt: skip
+# Weights so large, and windows so short, that every feature of attention and routing shows in the logits.
+_COMMON = dict(vocab_size=len(VOCABULARY), max_position_embeddings=256, initializer_range=1.2 / HIDDEN**0.5)
+_GROUPS = dict(n_routed_experts=8, n_group=4, topk_group=2, routed_scaling_factor=2.5)
+_FEATURES = {
+    "gpt_oss": dict(head_dim=16, sliding_window=20),
+    "granitemoe": dict(attention_multiplier=0.18, embedding_multiplier=1.0, logits_scaling=1.0),
+    "qwen3_moe": dict(norm_topk_prob=False),
+    "deepseek_v3": _GROUPS | dict(qk_rope_head_dim=8, qk_nope_head_dim=16, v_head_dim=16),
+    "glm4_moe": _GROUPS | dict(topk_method="noaux_tc", scoring_func="sigmoid"),
+    "llama4": dict(attention_chunk_size=32, no_rope_layers=[1, 0]),
+    "gemma2": dict(sliding_window=20, attn_logit_softcapping=2.0),
+}
 
 
 def save_model(family, folder, seed=0):
-    """Writes the model and a tokenizer of single bytes, and returns the model."""
-    torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **{**COMMON, **FAMILIES[family]})
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    """Writes the model and its tokenizer, and returns the model."""
+    settings = _COMMON | _FEATURES.get(family, {})
+    model = random_model(family, seed, bos_token_id=None, eos_token_id=EOS, **settings)
     for name, tensor in model.state_dict().items():
         if any(part in name for part in ("norm", "bias", "sinks")):
             tensor += 0.2 * torch.randn_like(tensor)
     model.save_pretrained(folder)
-    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(VOCABULARY)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>").save_pretrained(
-        folder
-    )
+    save_tokenizer(folder, VOCABULARY, eos_token="<eos>")
     return model
 
 
@@ -98,7 +68,7 @@ class Probe:
 
     def reload_from_a_broken_stream(self):
         def tensors():
-            yield "model.norm.weight", torch.zeros(COMMON["hidden_size"])
+            yield "model.norm.weight", torch.zeros(HIDDEN)
             raise OSError("the stream broke")
 
         self.reload_weights(tensors())

@@ -158,7 +158,7 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused(llm, model, tmp_path):
     del tensors["model.layers.1.self_attn.k_proj.weight"]
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(
-        Exception, match=r"1\.self_attn\.k_proj: expected the shape \[32, 64\], found no such"
+        Exception, match=r"1\.self_attn\.k_proj: expected the shape \[32, 192\], found no such"
     ):
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path)})
     assert_serves(llm, model)

@@ -71,7 +71,7 @@ def test_lora_on_a_dense_model(tmp_path):
     from vllm.lora.request import LoRARequest
 
     model = save_model("gemma2", tmp_path / "base")
-    name, down, up = "model.layers.1.self_attn.q_proj", torch.randn(8, 64) / 4, torch.randn(64, 8) / 4
+    name, down, up = "model.layers.1.self_attn.q_proj", torch.randn(8, 192) / 7, torch.randn(192, 8) / 4
     tensors = {f"base_model.model.{name}.lora_{part}.weight": t for part, t in (("A", down), ("B", up))}
     save_file(tensors, tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text(
@@ -96,7 +96,7 @@ def test_embeddings_from_a_decoder(tmp_path):
 
 def test_a_small_cache_shortens_the_context_and_preempts(tmp_path):
     model = save_model("granitemoe", tmp_path)
-    bytes_per_token = 2 * 2 * 2 * 16 * 4  # layers, key and value, heads, head size, float32
+    bytes_per_token = 2 * 2 * 2 * 32 * 4  # layers, key and value, heads, head size, float32
     with engine(tmp_path, kv_cache_memory_bytes=(96 + 16) * bytes_per_token) as llm:
         assert llm.model_config.max_model_len == 96
         assert_matches(

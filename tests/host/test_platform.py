@@ -4,10 +4,9 @@ import json
 
 import pytest
 import torch
-import transformers
 
 from qmoe_plugin.vllm.host import detect
-from tests.host.models import COMMON, FAMILIES
+from tests.tiny.families import config_of
 
 pytestmark = pytest.mark.engine
 
@@ -39,14 +38,8 @@ def configure(tmp_path):
     from vllm import EngineArgs
 
     def configure(config=None, **options):
-        settings = {
-            **COMMON,
-            **FAMILIES["gpt_oss"],
-            "architectures": ["GptOssForCausalLM"],
-            "dtype": "bfloat16",
-        }
-        settings = transformers.GptOssConfig(**settings).to_dict() | (config or {})
-        (tmp_path / "config.json").write_text(json.dumps(settings))
+        stock = config_of("gpt_oss", architectures=["GptOssForCausalLM"], dtype="bfloat16")
+        (tmp_path / "config.json").write_text(json.dumps(stock.to_dict() | (config or {})))
         return EngineArgs(str(tmp_path), skip_tokenizer_init=True, **options).create_engine_config()
 
     return configure

@@ -1,15 +1,17 @@
-"""Two-layer stock transformers models with seeded weights.
+"""Two-layer stock transformers models with seeded weights. Every test's model is made here.
 
-No 128-block divides the sizes, and heads divide between two ranks. The routers read the first inputs, which
-the embedding sets and no layer writes to, so bfloat16 picks the same experts as float32.
+No 128-block divides the sizes, and heads divide between two ranks. In `float_model` the routers read the
+first inputs, which the embedding sets and no layer writes to, so bfloat16 picks float32's experts.
 """
 
 from dataclasses import dataclass, field
 
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 HIDDEN, INTERMEDIATE, EXPERTS, VOCABULARY = 192, 320, 4, 256
+BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 
 _COMMON = dict(
     vocab_size=VOCABULARY,
@@ -128,13 +130,42 @@ FAMILIES = {
 }
 
 
+def config_of(family, **settings):
+    known = FAMILIES[family]
+    return transformers.AutoConfig.for_model(known.model_type, **_COMMON | known.settings | settings)
+
+
+def random_model(family, seed=0, **settings):
+    """The model in float32, with transformers' own initial weights."""
+    torch.manual_seed(seed)
+    config = config_of(family, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    config.architectures = [type(model).__name__]
+    return model.eval()
+
+
+def float_model(family, **settings):
+    """The model in float32, with weights that bfloat16 holds exactly."""
+    model, generator = random_model(family, **settings), torch.Generator().manual_seed(0)
+    for name, parameter in model.state_dict().items():
+        if not (name == "lm_head.weight" and model.config.tie_word_embeddings):
+            values = as_matrices(FAMILIES[family], name, parameter)
+            values.copy_(_seeded(FAMILIES[family], name, values, generator).bfloat16())
+    return model
+
+
 def small_llama(seed):
     """For tests that load or save a model hundreds of times. Its `eos_token_id` tells the seed."""
-    torch.manual_seed(seed)
     sizes = dict(vocab_size=64, hidden_size=64, intermediate_size=64, num_attention_heads=2)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
-    model.generation_config.eos_token_id = model.config.eos_token_id = 10 + seed
-    return model.bfloat16()
+    sizes |= dict(num_hidden_layers=1, tie_word_embeddings=False)
+    return random_model("llama", seed, eos_token_id=10 + seed, **sizes).bfloat16()
+
+
+def save_tokenizer(folder, tokens=BYTES, **options):
+    """One token for each byte."""
+    core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, **options).save_pretrained(folder)
 
 
 def is_router(name):
@@ -148,24 +179,6 @@ def is_embedding(name):
 def as_matrices(family, name, parameter):
     """A view of a parameter whose last two axes are outputs and inputs."""
     return parameter.mT if family.k_major and name.endswith("_proj") else parameter
-
-
-def float_model(family):
-    """The model in float32, with weights that bfloat16 holds exactly."""
-    config = transformers.AutoConfig.for_model(family.model_type, **(_COMMON | family.settings))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    config.architectures = [type(model).__name__]
-    seed_weights(model, family)
-    return model.eval()
-
-
-@torch.no_grad()
-def seed_weights(model, family):
-    generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.state_dict().items():
-        if not (name == "lm_head.weight" and model.config.tie_word_embeddings):
-            values = as_matrices(family, name, parameter)
-            values.copy_(_seeded(family, name, values, generator).bfloat16())
 
 
 def _seeded(family, name, old, generator):

@@ -42,7 +42,7 @@ def write_tiny(folder, family, dialect="float"):
     """
     folder = Path(folder)
     if dialect == "float":
-        model = float_model(FAMILIES[family])
+        model = float_model(family)
         write_expected(folder, model(INPUT_IDS).logits)
         model.bfloat16().save_pretrained(folder)
         return folder
@@ -64,7 +64,7 @@ def write_tiny(folder, family, dialect="float"):
 
 def quantized_model(family, dialect):
     """A stock float32 model that holds the dequantized weights, and the tensors to store."""
-    model = float_model(FAMILIES[family])
+    model = float_model(family)
     return model, _Writer(model, FAMILIES[family], DIALECTS[dialect]).write()
 
 

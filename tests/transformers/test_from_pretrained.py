@@ -16,7 +16,8 @@ from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.checkpoint.raw import RawTensor
 from tests.checkpoint.folders import under
 from tests.checkpoint.published import FIXTURES, published
-from tests.tiny import CASES, FAMILIES, encoders, read_expected
+from tests.tiny import CASES, encoders, read_expected
+from tests.tiny.families import config_of
 from tests.transformers.outputs import assert_close, assert_matches, logits_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -228,10 +229,8 @@ print(size("VmHWM") - before, sum(x.nbytes for x in (*model.parameters(), *model
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_quantizing_while_loading_never_holds_the_float_model(tiny, tmp_path):
-    settings = FAMILIES["mixtral"].settings | dict(
-        num_local_experts=8, intermediate_size=512, hidden_size=512
-    )
-    config = transformers.MixtralConfig(vocab_size=256, num_hidden_layers=16, dtype="bfloat16", **settings)
+    sizes = dict(num_local_experts=8, intermediate_size=512, hidden_size=512, num_hidden_layers=16)
+    config = config_of("mixtral", num_attention_heads=32, num_key_value_heads=8, dtype="bfloat16", **sizes)
     with torch.device("meta"):
         shapes = transformers.MixtralForCausalLM(config).state_dict()
     tensors = {name: torch.full(x.shape, 0.5, dtype=torch.bfloat16) for name, x in shapes.items()}

@@ -13,7 +13,6 @@ from torch.nn.utils import parametrizations, parametrize, prune
 import qmoe_plugin as qmoe
 from qmoe_kernels import QmoeError
 from qmoe_layers import QuantExperts, QuantLinear
-from tests.tiny import FAMILIES
 from tests.tiny.families import float_model
 from tests.tiny.write import INPUT_IDS
 from tests.transformers.outputs import assert_close, logits_of
@@ -129,7 +128,7 @@ def test_experts_embeddings_and_heads_keep_theirs(family, kind):
                 KEPT[kind](module)
         return model
 
-    model = float_model(FAMILIES[family])
+    model = float_model(family)
     expected = logits_of(attach(qmoe.quantize_model(copy.deepcopy(model), "int8-g64")))
     assert_close(logits_of(qmoe.quantize_model(attach(model), "int8-g64")), expected)
     assert model(INPUT_IDS).logits.isfinite().all()
@@ -145,7 +144,7 @@ def test_experts_embeddings_and_heads_keep_theirs(family, kind):
     ],
 )
 def test_changed_experts_are_refused(attach):
-    model = float_model(FAMILIES["mixtral"])
+    model = float_model("mixtral")
     attach(model.model.layers[1].mlp.experts)
     with pytest.raises(QmoeError, match=r"layers\.1\.\w+\.experts"):
         qmoe.quantize_model(model, "int8-g64")

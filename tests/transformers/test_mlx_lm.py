@@ -1,19 +1,16 @@
 """Tiny families that real mlx-lm converts, against its own forward pass. Needs `mlx[cpu]` and `mlx-lm`."""
 
 import json
-from dataclasses import replace
 
 import pytest
-import tokenizers
 import torch
-import transformers
 from safetensors.torch import save_file
 
 import qmoe_plugin as qmoe
 from qmoe_plugin.checkpoint.writers.mlx_models import with_older_keys
 from tests.checkpoint.folders import under
 from tests.tiny import FAMILIES, write_tiny
-from tests.tiny.families import float_model
+from tests.tiny.families import float_model, save_tokenizer
 from tests.tiny.write import INPUT_IDS, write_expected
 from tests.transformers.outputs import assert_matches
 
@@ -24,14 +21,12 @@ mlx_lm = pytest.importorskip("mlx_lm")
 def as_published(folder, family):
     """A tiny model with a tokenizer, in the form that mlx-lm expects of its family."""
     if family == "llama4":
-        deep = replace(FAMILIES[family], settings=FAMILIES[family].settings | {"num_hidden_layers": 4})
-        model = float_model(deep).bfloat16()
+        model = float_model(family, num_hidden_layers=4).bfloat16()
         model.config.save_pretrained(folder)
         save_file(under("language_model", model.state_dict()), folder / "model.safetensors")
     else:
         write_tiny(folder, family, "mxfp4" if family == "gpt_oss" else "float")
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    save_tokenizer(folder)
     config = with_older_keys(json.loads((folder / "config.json").read_text()))
     if family == "llama4":
         config = {

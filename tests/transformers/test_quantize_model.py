@@ -9,7 +9,7 @@ import qmoe_plugin as qmoe
 from qmoe_kernels import QmoeError
 from qmoe_layers import QuantEmbedding, QuantExperts, QuantLinear, WeightModule
 from tests.tiny import FAMILIES
-from tests.tiny.families import Family, as_matrices, float_model, is_router
+from tests.tiny.families import as_matrices, float_model, is_router
 from tests.transformers.outputs import assert_close, logits_of
 
 
@@ -53,16 +53,14 @@ def test_both_ways_in_give_the_stock_model_on_rounded_weights(family, tiny, reci
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_pytorch_tanh", "relu", "relu2"])
 def test_the_activation_is_the_models_own(activation):
-    family = Family("mixtral", FAMILIES["mixtral"].settings | {"hidden_act": activation})
-    model = float_model(family)
+    model, family = float_model("mixtral", hidden_act=activation), FAMILIES["mixtral"]
     expected = logits_of(round_in_place(copy.deepcopy(model), family, "int8-g64"))
     assert_close(logits_of(qmoe.quantize_model(model, "int8-g64")), expected)
     assert model.model.layers[0].mlp.experts.activation.function == activation.replace("_pytorch", "")
 
 
 def test_gpt_oss_clamps_at_the_limit_in_its_config():
-    family = Family("gpt_oss", FAMILIES["gpt_oss"].settings | {"swiglu_limit": 0.5}, k_major=True)
-    model = float_model(family)
+    model, family = float_model("gpt_oss", swiglu_limit=0.5), FAMILIES["gpt_oss"]
     expected = logits_of(round_in_place(copy.deepcopy(model), family, "int8-g64"))
     assert_close(logits_of(qmoe.quantize_model(model, "int8-g64")), expected)
 

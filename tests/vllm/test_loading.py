@@ -16,7 +16,6 @@ from qmoe_kernels.shards import stack
 from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.vllm.board import Board
 from tests.kernels.oracle import assert_near, moe, routing
-from tests.tiny import write_tiny
 from tests.vllm.engine import PROCESSES
 
 pytestmark = pytest.mark.engine
@@ -59,14 +58,13 @@ def load(pool):
 
 
 @pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
+def tiny(tiny, tmp_path_factory):
+    """A copy, with `change` applied to its tensors."""
+
     def write(family, dialect="float", change=None):
-        original = tmp_path_factory.getbasetemp() / f"{family}-{dialect}"
-        if not original.exists():
-            write_tiny(original, family, dialect)
-        folder = shutil.copytree(original, tmp_path_factory.mktemp("model"), dirs_exist_ok=True)
+        folder = shutil.copytree(tiny(family, dialect), tmp_path_factory.mktemp("model"), dirs_exist_ok=True)
         if change:
-            tensors = load_file(original / "model.safetensors")
+            tensors = load_file(tiny(family, dialect) / "model.safetensors")
             change(tensors)
             save_file(tensors, folder / "model.safetensors")
         return folder

@@ -1,1 +1,0 @@
-from tests.convert.conftest import out, source, tiny  # noqa: F401
