@@ -26,7 +26,7 @@ Copies = list[Callable[[Batch], Call]]
 
 
 @dataclass(frozen=True)
-class Plan:
+class Benchmark:
     """Each number of tokens and routing is timed for about `seconds`. With `eager`, nothing is replayed."""
 
     machine: Machine
@@ -37,21 +37,21 @@ class Plan:
     eager: bool = False
 
 
-def measure(plan: Plan, shape: LayerShape, scheme: Scheme) -> Iterator[Result]:
-    machine = plan.machine
-    activations = 4 * max(plan.tokens) * shape.top_k * (shape.projected + shape.hidden)
+def measure(benchmark: Benchmark, shape: LayerShape, scheme: Scheme) -> Iterator[Result]:
+    machine = benchmark.machine
+    activations = 4 * max(benchmark.tokens) * shape.top_k * (shape.projected + shape.hidden)
     machine.check_fits(
         shape.name, activations + shape.expert_weights * max(32, shape.experts * scheme.bits / 8)
     )
     torch.manual_seed(0)
     layer = Layer.random(shape, machine.device)
-    contenders = [ours(layer, scheme), *(found for peer in plan.peers for found in peer(layer, scheme))]
+    contenders = [ours(layer, scheme), *(found for peer in benchmark.peers for found in peer(layer, scheme))]
     counts = [min(math.ceil(machine.rotation_bytes / each.nbytes), _MOST_COPIES) for each in contenders]
     weights = sum(each.nbytes * count for each, count in zip(contenders, counts, strict=True))
     machine.check_fits(f"{shape.name} with its peers", weights + activations * len(contenders))
     loaded = [(each, [each.load() for _ in range(n)]) for each, n in zip(contenders, counts, strict=True)]
-    for count, routing in product(plan.tokens, plan.routings):
-        yield _race(plan, layer, scheme, loaded, count, routing)
+    for count, routing in product(benchmark.tokens, benchmark.routings):
+        yield _race(benchmark, layer, scheme, loaded, count, routing)
 
 
 def _rotations(batch: Batch, experts: int) -> list[Batch]:
@@ -86,41 +86,43 @@ class _Entrant:
     seconds: list[float] = field(default_factory=list)
 
 
-def _enter(plan: Plan, layer: Layer, contender: Contender, copies: Copies, batches: list[Batch]) -> _Entrant:
+def _enter(
+    benchmark: Benchmark, layer: Layer, contender: Contender, copies: Copies, batches: list[Batch]
+) -> _Entrant:
     # A large batch touches much memory by itself, and its graphs are costly to keep.
     pairs = islice(product(batches, copies), max(2, 256 // len(batches[0].x)))
     calls = [ready(each) for each, ready in pairs]
     error = _error(layer, contender, batches[0], calls[0]())
     for call in calls[1:]:
         call()
-    if plan.eager or not contender.capturable:
+    if benchmark.eager or not contender.capturable:
         return _Entrant(contender.name, error, cycle(calls), 1)
-    layers, endless = plan.machine.captured_layers, cycle(calls)
+    layers, endless = benchmark.machine.captured_layers, cycle(calls)
     groups = [list(islice(endless, layers)) for _ in range(math.ceil(len(calls) / layers))]
-    replays = [plan.machine.capture(partial(_in_turn, group)) for group in groups]
+    replays = [benchmark.machine.capture(partial(_in_turn, group)) for group in groups]
     return _Entrant(contender.name, error, cycle(replays), layers)
 
 
 def _race(
-    plan: Plan,
+    benchmark: Benchmark,
     layer: Layer,
     scheme: Scheme,
     loaded: Sequence[tuple[Contender, Copies]],
     tokens: int,
     routing: Routing,
 ) -> Result:
-    machine, shape, batch = plan.machine, layer.shape, layer.batch(tokens, routing)
+    machine, shape, batch = benchmark.machine, layer.shape, layer.batch(tokens, routing)
     batches = _rotations(batch, shape.experts)
-    entrants = [_enter(plan, layer, *loaded[0], batches)]
+    entrants = [_enter(benchmark, layer, *loaded[0], batches)]
     if not (error := entrants[0].error) <= LARGEST_ERROR:
         raise QmoeError(f"qmoe's {scheme} output on {shape.name} is off by {error:.0%}; run `qmoe doctor`")
     for peer, copies in loaded[1:]:
         with left_out_on_error(f"{peer.name} at {tokens} tokens"):
-            entrants.append(_enter(plan, layer, peer, copies, batches))
+            entrants.append(_enter(benchmark, layer, peer, copies, batches))
 
     bandwidths: list[float] = []
     peaks: list[float] = []
-    deadline = time.perf_counter() + plan.seconds
+    deadline = time.perf_counter() + benchmark.seconds
     while len(entrants[0].seconds) < _LEAST_ROUNDS or time.perf_counter() < deadline:
         for each in entrants:
             bandwidths.append(machine.bandwidth())

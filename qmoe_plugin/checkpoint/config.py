@@ -23,7 +23,7 @@ MAX_EXPERTS = 65536
 MAX_SIZE = 2**31
 
 _LAYER_COUNT = re.compile(r"(\w+_)?(layers|n_layer|depth)|num_(\w+_)?blocks|first_k_dense_replace")
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _SIZES = (
     "num_hidden_layers",
     "vocab_size",
@@ -81,9 +81,9 @@ def _checked(config: Config) -> Config:
             _LAYER_COUNT.fullmatch(key) and isinstance(value, int) and value > MAX_LAYERS
         ):
             check_count(f"`{key}`", value, 0, MAX_LAYERS)
-        if key in _EXPERT_COUNTS and value:
+        if key in EXPERT_COUNTS and value:
             check_count(f"`{key}`", value, 0, MAX_EXPERTS)
-    experts = next(filter(None, map(given.get, _EXPERT_COUNTS)), 0)
+    experts = next(filter(None, map(given.get, EXPERT_COUNTS)), 0)
     if experts and "num_experts_per_tok" in given:
         check_count("`num_experts_per_tok`", given["num_experts_per_tok"], 1, experts)
     if experts and (groups := given.get("n_group")):

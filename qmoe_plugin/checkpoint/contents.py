@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
-from qmoe_kernels import QuantizedTensor, Scheme
+from qmoe_kernels import Scheme
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint.config import Config, text_config
-from qmoe_plugin.checkpoint.matrix import take_part
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredProjection, StoredTensor, StoredWeight
 
 
@@ -40,19 +38,35 @@ class Contents:
         single = {name: [weight] for name, weight in self.weights.items()}
         return single | {projection.name: list(projection.weights) for projection in self.projections()}
 
+    def matrices(self) -> list[StoredWeight]:
+        return [weight for weights in self.modules().values() for weight in weights]
+
+    def others(self) -> list[StoredTensor]:
+        """Every tensor that is not a matrix, the experts' biases included."""
+        return [*self.tensors.values(), *(part.bias for part in self.projections() if part.bias)]
+
+    @property
+    def schemes(self) -> set[Scheme]:
+        return {weight.scheme for weight in self.matrices()}
+
+    @property
+    def is_quantized(self) -> bool:
+        """By the tensors, whatever the config says."""
+        return not all(scheme.is_float for scheme in self.schemes)
+
     @property
     def parameter_count(self) -> int:
-        matrices = [weight for weights in self.modules().values() for weight in weights]
-        others = [*self.tensors.values(), *(part.bias for part in self.projections() if part.bias)]
-        return sum(math.prod(shape) for shape in (*(x.shape for x in matrices), *(x.shape for x in others)))
+        return sum(math.prod(x.shape) for group in (self.matrices(), self.others()) for x in group)
 
     @property
     def dtype(self) -> torch.dtype:
-        """The model's float type: the config's, or else that of its norms."""
+        """The model's float type: the config's, or else that of its norms, or else bfloat16."""
         config = text_config(self.config)
-        named = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
+        named = config.get("dtype") or config.get("torch_dtype") or self.config.get("torch_dtype")
         norms = (tensor.dtype for name, tensor in self.tensors.items() if "norm" in name)
-        return next((dtype for dtype in (named, *norms) if dtype in FLOAT_DTYPES), torch.bfloat16)
+        return next(
+            (x for x in (getattr(torch, str(named), None), *norms) if x in FLOAT_DTYPES), torch.bfloat16
+        )
 
     def map(
         self,
@@ -79,53 +93,3 @@ class Contents:
         weights = {name: function(name, weight) for name, weight in self.weights.items()}
         tensors = {name: other(tensor) for name, tensor in self.tensors.items()}
         return Contents(self.config, weights, experts, tensors)
-
-
-@dataclass(frozen=True)
-class HeldWeight:
-    """A matrix in memory, as a `StoredWeight`."""
-
-    name: str
-    weight: QuantizedTensor
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.weight.shape[0], self.weight.shape[1]
-
-    @property
-    def scheme(self) -> Scheme:
-        return self.weight.scheme
-
-    @property
-    def input_scheme(self) -> Scheme | None:
-        return self.weight.input_scheme
-
-    @property
-    def nbytes(self) -> int:
-        return self.weight.nbytes
-
-    @property
-    def act_order(self) -> bool:
-        return self.weight.columns is not None
-
-    def read(self, rows: range | None = None, columns: range | None = None) -> QuantizedTensor:
-        return take_part(self.weight, rows, columns).to("cpu")
-
-
-@dataclass(frozen=True)
-class HeldTensor:
-    """Any other tensor in memory, as a `StoredTensor`."""
-
-    name: str
-    tensor: Tensor
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.shape)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.tensor.dtype
-
-    def read(self) -> Tensor:
-        return self.tensor.detach().cpu()

@@ -8,7 +8,8 @@ import torch
 
 from qmoe_kernels import QmoeError
 from qmoe_kernels.tensor import FLOAT_DTYPES
-from qmoe_plugin.checkpoint.config import Config, text_config
+from qmoe_plugin.checkpoint.config import EXPERT_COUNTS, Config, text_config
+from qmoe_plugin.checkpoint.families import family_of
 from qmoe_plugin.checkpoint.fields import as_slice
 from qmoe_plugin.checkpoint.matrix import StoredMatrix, StoredRows
 from qmoe_plugin.checkpoint.modules import Module, expect
@@ -24,8 +25,6 @@ _ROLES = {
 _PROJECTION = f"(?P<projection>{'|'.join(_ROLES)})"
 _SEPARATE = re.compile(rf"(?P<block>.+?)(?:\.experts)+\.(?P<number>\d+)\.{_PROJECTION}")
 _STACKED = re.compile(rf"(?P<block>.+?)(?:\.experts|\.switch_mlp|\.switch_glu)*\.{_PROJECTION}")
-_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
-_INTERLEAVED_FAMILIES = ("gpt_oss",)
 
 Describe = Callable[[Module], StoredMatrix]
 
@@ -112,14 +111,13 @@ def describe_experts(experts: ExpertModules, describe: Describe, config: Config)
         role: dict(enumerate(unstack(members[None], k_major))) if None in members else members
         for role, members in experts.roles.items()
     }
-    declared = [config[key] for key in _COUNT_KEYS if isinstance(config.get(key), int)]
+    declared = [config[key] for key in EXPERT_COUNTS if isinstance(config.get(key), int)]
     count = declared[0] if declared else max(len(members) for members in roles.values())
     projections: dict[str, StoredProjection] = {}
     for role, members in roles.items():
         modules = _in_order(members, count)
         matrices = [describe(module) for module in modules]
-        interleaved = config.get("model_type") in _INTERLEAVED_FAMILIES
-        for part, rows in _row_ranges(role, matrices[0], interleaved).items():
+        for part, rows in _row_ranges(role, matrices[0], family_of(config).interleaved).items():
             if part in projections:
                 raise QmoeError(f"{experts.name} has its {part} projection both fused and separate")
             projections[part] = _projection(experts.name, f"{part}_proj", modules, matrices, rows)

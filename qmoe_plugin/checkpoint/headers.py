@@ -69,14 +69,14 @@ def _parse(file: BinaryIO, path: Path) -> Header:
         if begin != end:
             raise QmoeError(f"{path} is damaged: {name} begins at byte {begin} of the data, expected {end}")
         _require_size(path, size, start + stop)
-        layout = layout_of(name, entries[name]["dtype"], entries[name]["shape"])
+        layout = meta_tensor(name, entries[name]["dtype"], entries[name]["shape"])
         tensors[name], end = RawTensor(name, layout, path, start + begin, stamp), stop
     if start + end != size:
         raise QmoeError(f"{path} is damaged: {size - start - end} bytes follow its last tensor")
     return Header(tensors, framework)
 
 
-def layout_of(name: str, dtype: str, shape: list[int]) -> torch.Tensor:
+def meta_tensor(name: str, dtype: str, shape: list[int]) -> torch.Tensor:
     return torch.empty(shape, dtype=_dtype(name, dtype), device="meta")
 
 

@@ -11,7 +11,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint.folder import SINGLE_FILE, current_index, merge_headers, read_index, shard_names
-from qmoe_plugin.checkpoint.headers import Header, layout_of
+from qmoe_plugin.checkpoint.headers import Header, meta_tensor
 from qmoe_plugin.checkpoint.raw import RawTensor
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
@@ -50,7 +50,8 @@ class HubRepository:
         def fetch(shard: str) -> Header:
             found = huggingface_hub.parse_safetensors_file_metadata(self._repo_id, shard, revision=commit)
             tensors = {
-                name: RawTensor(name, layout_of(name, x.dtype, x.shape)) for name, x in found.tensors.items()
+                name: RawTensor(name, meta_tensor(name, x.dtype, x.shape))
+                for name, x in found.tensors.items()
             }
             return Header(tensors, (found.metadata or {}).get("format"))
 

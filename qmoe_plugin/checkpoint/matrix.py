@@ -221,6 +221,22 @@ class StoredRows:
         return self.matrix.read(self.rows[as_slice(_within(self.name, rows, len(self.rows)))], columns)
 
 
+@dataclass(frozen=True)
+class DerivedWeight:
+    """A matrix that is in memory, or is computed from stored ones. `compute` takes what `read` takes."""
+
+    name: str
+    shape: tuple[int, int]
+    scheme: Scheme
+    input_scheme: Scheme | None
+    nbytes: int
+    compute: Callable[[range | None, range | None], QuantizedTensor]
+    act_order: bool = False
+
+    def read(self, rows: range | None = None, columns: range | None = None) -> QuantizedTensor:
+        return self.compute(rows, columns)
+
+
 def take_part(weight: QuantizedTensor, rows: range | None, columns: range | None) -> QuantizedTensor:
     """What `StoredWeight.read` gives for these rows and columns of a weight in memory."""
     weight = weight if rows is None else take_rows(weight, rows)

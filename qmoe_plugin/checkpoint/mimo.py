@@ -6,16 +6,16 @@ chunk has its own grid of blocks. In any other format the matrix is a plain [Q |
 
 import math
 import re
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 
-from qmoe_kernels import QmoeError, QuantizedTensor, Scheme
+from qmoe_kernels import QmoeError, QuantizedTensor
 from qmoe_kernels.shards import join_rows
-from qmoe_plugin.checkpoint.config import Config, text_config
+from qmoe_plugin.checkpoint.config import MAX_SIZE, Config, check_count, text_config
 from qmoe_plugin.checkpoint.dialects.base import Dialect
-from qmoe_plugin.checkpoint.matrix import StoredRows, take_part
+from qmoe_plugin.checkpoint.families import family_of
+from qmoe_plugin.checkpoint.matrix import DerivedWeight, StoredRows, take_part
 from qmoe_plugin.checkpoint.modules import Module
 from qmoe_plugin.checkpoint.stored import StoredWeight
 
@@ -23,56 +23,34 @@ _FUSED = re.compile(r".*layers\.(\d+)\.self_attn\.qkv_proj")
 _SCALE = "weight_scale_inv"
 
 
-def _read_heads(config: Config, prefix: str = "") -> Any:
-    """Imports late, since a float checkpoint needs no pydantic."""
-    from pydantic import BaseModel, PositiveInt
-
-    from qmoe_plugin.checkpoint.dialects.settings import parse_settings
-
-    class Heads(BaseModel):
-        num_attention_heads: PositiveInt
-        num_key_value_heads: PositiveInt
-        head_dim: PositiveInt
-        v_head_dim: PositiveInt | None = None
-
-    return parse_settings(Heads, {key: config.get(prefix + key) for key in Heads.model_fields})
+def _head_sizes(config: Config, prefix: str = "") -> list[int]:
+    """The numbers of query heads and of key heads, and the sizes of a key's head and of a value's."""
+    keys = [prefix + key for key in ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")]
+    if config.get(keys[3]) is None:
+        keys[3] = keys[2]
+    for key in keys:
+        check_count(f"`{key}` in config.json", config.get(key), 1, MAX_SIZE)
+    return [int(config[key]) for key in keys]
 
 
-@dataclass(frozen=True)
-class _Gathered:
+def _gathered(name: str, parts: list[StoredRows]) -> DerivedWeight:
     """One projection's rows from each chunk."""
 
-    name: str
-    parts: list[StoredRows]
-    act_order: bool = False
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
-
-    @property
-    def scheme(self) -> Scheme:
-        edges = [part.scheme.block_n for part in self.parts] + [part.shape[0] for part in self.parts[:-1]]
-        return replace(self.parts[0].scheme, block_n=math.gcd(*edges))
-
-    @property
-    def input_scheme(self) -> Scheme | None:
-        return self.parts[0].input_scheme
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.parts)
-
-    def read(self, rows: range | None = None, columns: range | None = None) -> QuantizedTensor:
-        (weight,) = join_rows([part.read(None, columns) for part in self.parts])
+    def read(rows: range | None, columns: range | None) -> QuantizedTensor:
+        (weight,) = join_rows([part.read(None, columns) for part in parts])
         return take_part(weight, rows, None)
+
+    first, heights = parts[0], [part.shape[0] for part in parts]
+    scheme = replace(first.scheme, block_n=math.gcd(*(part.scheme.block_n for part in parts), *heights[:-1]))
+    nbytes = sum(part.nbytes for part in parts)
+    return DerivedWeight(name, (sum(heights), first.shape[1]), scheme, first.input_scheme, nbytes, read)
 
 
 def split_fused_qkv(
     modules: list[Module], dialect: Dialect, config: Config
 ) -> tuple[list[Module], dict[str, StoredWeight]]:
     """The other modules, and the weights that the fused ones hold."""
-    if not re.search("mimo_?v2", f"{config.get('model_type')} {config.get('architectures')}", re.IGNORECASE):
+    if not family_of(config).chunked_qkv:
         return modules, {}
     others = []
     weights: dict[str, StoredWeight] = {}
@@ -92,13 +70,10 @@ def _split(module: Module, layer: int, dialect: Dialect, config: Config) -> dict
             f"{module.name}: the order of a fused FP8 projection's rows is known only where it has blocks "
             f"in `{_SCALE}` and no bias"
         )
-    heads = _read_heads(config)
-    chunks = heads.num_key_value_heads
-    if ".mtp." in module.name or (config.get("hybrid_layer_pattern") or [])[layer : layer + 1] == [1]:
-        heads = _read_heads(config, "swa_")
-    keys = heads.num_key_value_heads // chunks
-    queries = heads.num_attention_heads // chunks
-    sizes = queries * heads.head_dim, keys * heads.head_dim, keys * (heads.v_head_dim or heads.head_dim)
+    chunks = _head_sizes(config)[1]
+    slides = ".mtp." in module.name or (config.get("hybrid_layer_pattern") or [])[layer : layer + 1] == [1]
+    queries, keys, key_size, value_size = _head_sizes(config, "swa_" if slides else "")
+    sizes = queries // chunks * key_size, keys // chunks * key_size, keys // chunks * value_size
     height = sum(sizes)
     if codes.shape[0] != chunks * height:
         raise QmoeError(f"{codes.name}: expected {chunks} chunks of {height} rows, found {codes}")
@@ -116,5 +91,5 @@ def _split(module: Module, layer: int, dialect: Dialect, config: Config) -> dict
     for index, letter in enumerate("qkv"):
         name, first = module.name.replace("qkv_proj", f"{letter}_proj"), sum(sizes[:index])
         rows = [(matrix, range(top + first, top + first + sizes[index])) for matrix, top in places]
-        weights[name] = _Gathered(name, [StoredRows(name, matrix, run) for matrix, run in rows])
+        weights[name] = _gathered(name, [StoredRows(name, matrix, run) for matrix, run in rows])
     return weights

@@ -137,7 +137,4 @@ class DerivedTensor:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    compute: Callable[[], Tensor]
-
-    def read(self) -> Tensor:
-        return self.compute()
+    read: Callable[[], Tensor]

@@ -42,6 +42,10 @@ class Checkpoint(Contents):
         """The config without its quantization settings."""
         return without_quantization(self.config)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.raw.values())
+
     @cached_property
     def has_data(self) -> bool:
         """False when only the headers were fetched."""

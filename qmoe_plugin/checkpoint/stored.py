@@ -7,22 +7,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from qmoe_kernels import QuantizedTensor, Scheme
+from qmoe_kernels import QmoeError, QuantizedTensor, Scheme
+from qmoe_plugin.checkpoint.raw import DerivedTensor, RawTensor
 
-
-class StoredTensor(Protocol):
-    """A tensor that is not a weight matrix: a norm, a bias, a KV-cache scale, a convolution."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    def read(self) -> Tensor: ...
+StoredTensor = RawTensor | DerivedTensor
+"""A tensor that is not a weight matrix: a norm, a bias, a KV-cache scale, a convolution."""
 
 
 class StoredWeight(Protocol):
@@ -90,6 +79,13 @@ class StoredExperts:
         return [projection for projection in (self.gate, self.up, self.down) if projection is not None]
 
 
-def values_of(weight: QuantizedTensor) -> Tensor:
-    """The real weight. A float one is not copied."""
-    return weight.codes if weight.scheme.is_float else weight.dequantize()
+def values_of(weight: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The real weight. A quantized one is decoded to `dtype`; a float one is neither cast nor copied."""
+    return weight.codes if weight.scheme.is_float else weight.dequantize(dtype)
+
+
+def read_values(stored: StoredTensor) -> Tensor:
+    """Read a tensor, and refuse to pass NaN on."""
+    if (values := stored.read()).isnan().any():
+        raise QmoeError(f"{stored.name} holds NaN; the weights are damaged")
+    return values

@@ -1,11 +1,11 @@
-"""The tensors that only serving engines use. They are no part of a transformers or mlx-lm model."""
+"""The tensors that a checkpoint may hold and its model may have no place for."""
 
 import re
 
 from qmoe_plugin.checkpoint.config import Config, text_config
 
 _UNUSED = re.compile(
-    r"\.([kvq]|prob)_(scale|zero_point)$|\.kv_scale$|rotary_emb\.inv_freq$|\bposition_ids$|(^|\.)mtp[._]"
+    r"\.([kvq]|kv|prob)_(scale|zero_point)$|rotary\w*\.|inv_freq|\bposition_ids$|(^|\.)mtp[._]"
 )
 
 

@@ -50,7 +50,7 @@ def bench(
 
     from qmoe_kernels import QmoeError, get_scheme
     from qmoe_plugin.bench import report
-    from qmoe_plugin.bench.harness import Plan, measure
+    from qmoe_plugin.bench.harness import Benchmark, measure
     from qmoe_plugin.bench.layer import Routing
     from qmoe_plugin.bench.machine import open_machine
     from qmoe_plugin.bench.peers import find_peers
@@ -73,7 +73,7 @@ def bench(
         torch.set_num_threads(threads)
     machine = open_machine(device)
     peers = find_peers(machine.device, ggml, torch_loop, peer or [])
-    plan = Plan(machine, peers, tokens or machine.default_tokens, routings, seconds, eager)
+    benchmark = Benchmark(machine, peers, tokens or machine.default_tokens, routings, seconds, eager)
 
     console = Console(markup=False, highlight=False)
     results: list[Result] = []
@@ -81,7 +81,7 @@ def bench(
     for layer in shapes:
         for each in schemes:
             first = len(results)
-            for result in measure(plan, layer, each):
+            for result in measure(benchmark, layer, each):
                 results.append(result)
                 if json:
                     report.write_json(json, machine.name, results)

@@ -14,10 +14,8 @@ from qmoe_kernels.schemes import AFFINE_BITS, AFFINE_GROUPS, FLOAT, Element, Shi
 from qmoe_plugin.checkpoint import Checkpoint
 from qmoe_plugin.checkpoint.config import text_config
 from qmoe_plugin.checkpoint.roles import Role, role_of
-from qmoe_plugin.checkpoint.writers import Writer
-from qmoe_plugin.checkpoint.writers.base import natural_order
-from qmoe_plugin.checkpoint.writers.fp8 import Fp8Writer
-from qmoe_plugin.checkpoint.writers.mlx import MlxWriter
+from qmoe_plugin.checkpoint.writers.base import Writer, natural_order
+from qmoe_plugin.checkpoint.writers.formats import WRITERS
 from qmoe_plugin.convert.plan import Options, Planner, plan
 from qmoe_plugin.loading.recipe import Recipe
 
@@ -67,9 +65,11 @@ class Budget:
         bits: float | None,
         other_files: int,
     ) -> None:
-        if options.format == Fp8Writer.name:
-            raise QmoeError("a budget chooses among integer schemes, which the fp8 format cannot hold")
-        usual = Shift.OFFSET if options.format in (None, MlxWriter.name) else Shift.ZERO_POINT
+        usual = WRITERS[options.format].integer_shift if options.format else Shift.OFFSET
+        if usual is None:
+            raise QmoeError(
+                f"a budget chooses among integer schemes, which the {options.format} format cannot hold"
+            )
         recipe = recipe or Recipe(affine(4, 64, usual))
         if recipe.default.element is not Element.UINT:
             raise QmoeError(
@@ -79,8 +79,8 @@ class Budget:
         self.options = replace(options, format=writer.name)
         self._planner, self._recipe = Planner(checkpoint, type(writer), options), recipe
         self._planned = writer.contents.modules()
-        self.modules, self.dtype = self._planner.source.modules(), writer.dtype
-        self.groups = self._groups(Shift.OFFSET if isinstance(writer, MlxWriter) else recipe.default.shift)
+        self.modules, self.dtype = checkpoint.modules(), writer.dtype
+        self.groups = self._groups(writer)
 
         open_now = sum(
             w.nbytes for group in self.groups for name in group.modules for w in self._planned[name]
@@ -99,14 +99,15 @@ class Budget:
         self._room = min(allowed - fixed, sum(max(group.sizes.values()) for group in self.groups))
         self.nbytes = fixed + self._room
 
-    def _groups(self, shift: Shift) -> list[Group]:
+    def _groups(self, writer: Writer) -> list[Group]:
+        shift = Shift.OFFSET if writer.integer_shift is Shift.OFFSET else self._recipe.default.shift
         pinned, members = self._recipe.matched(self.modules), defaultdict(list)
-        tied = text_config(self._planner.source.config).get("tie_word_embeddings")
+        tied = text_config(writer.contents.config).get("tie_word_embeddings")
         for name in (name for name in self.modules if name not in pinned):
             if role_of(name) is Role.PROJECTION:
                 # Gate and up run as one matrix, which is fastest in one scheme.
                 members[re.sub(r"\.(gate|up)_proj$", "", name)].append(name)
-            elif role_of(name) is Role.EMBEDDING and shift is Shift.OFFSET and not self._recipe.embeddings:
+            elif role_of(name) is Role.EMBEDDING and writer.has_embeddings and not self._recipe.embeddings:
                 members["" if tied else name].append(name)
         ladder = [affine(bits, size, shift) for bits in AFFINE_BITS for size in AFFINE_GROUPS]
         return [

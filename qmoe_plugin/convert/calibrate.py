@@ -20,7 +20,7 @@ from qmoe_plugin.checkpoint import Checkpoint, StoredWeight
 from qmoe_plugin.checkpoint.headers import read_header
 from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.checkpoint.stored import values_of
-from qmoe_plugin.checkpoint.writers import Writer
+from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.files import write_tensors
 from qmoe_plugin.convert.plan import planned_weights
 from qmoe_plugin.convert.planned import PlannedWeight

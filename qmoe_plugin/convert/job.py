@@ -13,7 +13,7 @@ from torch import Tensor
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
 from qmoe_plugin.checkpoint.config import check_count
-from qmoe_plugin.checkpoint.writers import Writer
+from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.files import (
     MAX_BYTES,
     SHARD_BYTES,

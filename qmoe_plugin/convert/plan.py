@@ -22,11 +22,10 @@ from qmoe_kernels.schemes import (
     fp8_block,
 )
 from qmoe_plugin.checkpoint import Checkpoint, StoredWeight
+from qmoe_plugin.checkpoint.contents import Contents
 from qmoe_plugin.checkpoint.roles import Role, role_of
-from qmoe_plugin.checkpoint.writers import Contents, Writer
+from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.formats import first_that_holds, writers_for
-from qmoe_plugin.checkpoint.writers.fp8 import Fp8Writer
-from qmoe_plugin.checkpoint.writers.mlx import MlxWriter
 from qmoe_plugin.convert.planned import Fused, PlannedWeight, Rounding, keeps_codes
 from qmoe_plugin.loading.recipe import Recipe
 
@@ -61,11 +60,7 @@ def _fusion_key(weight: StoredWeight) -> tuple[str, int]:
 
 def plan(checkpoint: Checkpoint, recipe: Recipe | None, options: Options) -> Writer:
     """A writer whose weights are `PlannedWeight`s. With no recipe, each keeps its scheme."""
-    modules = checkpoint.modules()
-    if recipe:
-        schemes = set(recipe.stated(modules).values())
-    else:
-        schemes = {weight.scheme for weights in modules.values() for weight in weights}
+    schemes = set(recipe.stated(checkpoint.modules()).values()) if recipe else checkpoint.schemes
 
     def build(kind: type[Writer]) -> Writer:
         return kind(Planner(checkpoint, kind, options).contents(recipe))
@@ -86,10 +81,9 @@ class Planner:
     """Plans a checkpoint's weights for one format."""
 
     def __init__(self, checkpoint: Checkpoint, kind: type[Writer], options: Options) -> None:
-        self.source, self._options, self._dialect = checkpoint, options, checkpoint.dialect
-        self._writer, self._mlx, dtype = kind(self.source), kind is MlxWriter, self.source.dtype
-        fp8_scale_dtype = torch.float32 if kind is Fp8Writer else dtype
-        self._rounding = Rounding(torch.device(options.device), dtype, fp8_scale_dtype, options.search)
+        self.source, self._options, self._writer = checkpoint, options, kind(checkpoint)
+        device, dtype = torch.device(options.device), self._writer.dtype
+        self._rounding = Rounding(device, dtype, kind.fp8_scale_dtype or dtype, options.search)
         fused = defaultdict(list)
         for _, weight in self._writer.linear_layers():
             fused[_fusion_key(weight)].append(weight)
@@ -105,8 +99,7 @@ class Planner:
             kept = self.fit(source, source.scheme)
             if not recipe or (not kept.scheme.is_float and self.holds(kept)):
                 return kept
-            # Only MLX's readers all take a quantized embedding and head.
-            return self.fit(source, general[module] if self._mlx else FLOAT)
+            return self.fit(source, general[module] if self._writer.has_embeddings else FLOAT)
 
         return self.source.map(choose)
 
@@ -115,7 +108,7 @@ class Planner:
 
     def fit(self, source: StoredWeight, scheme: Scheme) -> PlannedWeight:
         """In that scheme; or, if the format has it but not for this module, in smaller groups or float."""
-        if self._mlx and scheme.element is Element.UINT:
+        if self._writer.integer_shift is Shift.OFFSET and scheme.element is Element.UINT:
             scheme = replace(scheme, shift=Shift.OFFSET)
         wanted = self.weight(source, scheme)
         if not scheme.is_float and self._writer.scheme_refusal(wanted):
@@ -125,9 +118,9 @@ class Planner:
     def weight(self, source: StoredWeight, scheme: Scheme) -> PlannedWeight:
         carried = keeps_codes(source.scheme, scheme) and not source.act_order
         fused, peak = self._fused[_fusion_key(source)], None
-        if self._mlx and scheme == NVFP4:
-            # MLX has a tensor-wide scale only as an option for experts. This peak makes it 1.
-            carried &= self._dialect == MlxWriter.name or source.name not in self.source.weights
+        if scheme == NVFP4 and not self._writer.has_tensor_scales:
+            # This peak makes the scale 1, which it already is in the format's own files.
+            carried &= self.source.dialect == self._writer.name or source.name not in self.source.weights
             peak = E2M1_MAX * E4M3_MAX
         return PlannedWeight(
             source, scheme, self._input_scheme(source, scheme, carried), carried, self._rounding, fused, peak
@@ -135,7 +128,7 @@ class Planner:
 
     def _input_scheme(self, source: StoredWeight, scheme: Scheme, carried: bool) -> Scheme | None:
         wanted = self._options.activations
-        if self._mlx or wanted is False or scheme.is_float:
+        if not self._writer.has_activations or wanted is False or scheme.is_float:
             return None
         if carried and (source.input_scheme or not wanted):
             return source.input_scheme

@@ -17,7 +17,7 @@ from qmoe_plugin.checkpoint import StoredWeight
 from qmoe_plugin.checkpoint.fields import word_count
 from qmoe_plugin.checkpoint.matrix import take_part
 from qmoe_plugin.checkpoint.stored import values_of
-from qmoe_plugin.checkpoint.writers.mlx import with_offset
+from qmoe_plugin.checkpoint.writers.base import with_offset
 from qmoe_plugin.loading.builder import naming
 
 STATIC_INPUT_SCHEMES = (FP8_TENSOR, NVFP4)

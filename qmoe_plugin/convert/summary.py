@@ -8,7 +8,7 @@ from typing import cast
 
 from qmoe_kernels.schemes import Shift
 from qmoe_plugin.checkpoint.folder import read_headers
-from qmoe_plugin.checkpoint.writers import Writer
+from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.convert.planned import PlannedWeight
 from qmoe_plugin.loading.recipe import Recipe
 

@@ -134,7 +134,7 @@ def _check_alike(names: Sequence[str], models: Sequence[_Observed]) -> None:
 
 
 def _quality(name: str, checkpoint: Checkpoint, model: _Observed, count: int) -> Quality:
-    nbytes, sums = sum(tensor.nbytes for tensor in checkpoint.raw.values()), model.sums
+    nbytes, sums = checkpoint.nbytes, model.sums
     if not math.isfinite(sums["kl"] + sums["surprise"]):
         raise QmoeError(f"{name} gives logits that are not finite")
     return Quality(

@@ -34,7 +34,7 @@ def step(progress: Progress | None, description: str, total: int) -> Iterator[Ca
 
 def matrix_count(checkpoint: Checkpoint) -> int:
     """The number of weights in all matrices, which is what a streamed pass counts."""
-    return sum(math.prod(w.shape) for weights in checkpoint.modules().values() for w in weights)
+    return sum(math.prod(weight.shape) for weight in checkpoint.matrices())
 
 
 @contextmanager

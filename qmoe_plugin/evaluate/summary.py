@@ -52,10 +52,7 @@ def summarize(path_or_id: str, revision: str | None = None) -> Summary:
         checkpoint = open_checkpoint(path_or_id, revision, headers_only=True)
         summary.model_type, summary.dialect = checkpoint.config.get("model_type"), checkpoint.dialect
         summary.groups = list(_groups(checkpoint, device))
-        summary.parameters = sum(group.count * math.prod(group.shape) for group in summary.groups)
-        biases = [p.bias for experts in checkpoint.experts.values() for p in experts.projections if p.bias]
-        summary.parameters += sum(math.prod(x.shape) for x in (*checkpoint.tensors.values(), *biases))
-        summary.bytes = sum(tensor.nbytes for tensor in checkpoint.raw.values())
+        summary.parameters, summary.bytes = checkpoint.parameter_count, checkpoint.nbytes
         summary.bits_per_weight = _bits(summary.bytes, summary.parameters)
         summary.problems, summary.notes = match_with_model(checkpoint)
     except QmoeError as error:
@@ -68,12 +65,13 @@ def _bits(nbytes: int, parameters: int) -> float:
 
 
 def _groups(checkpoint: Checkpoint, device: torch.device) -> Iterator[Group]:
-    routed = [w for experts in checkpoint.experts.values() for p in experts.projections for w in p.weights]
     alike: dict[tuple, list[StoredWeight]] = defaultdict(list)
-    for is_routed, weights in ((False, checkpoint.weights.values()), (True, routed)):
-        for weight in weights:
-            pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", weight.name)
-            alike[pattern, weight.shape, weight.scheme, weight.input_scheme, is_routed].append(weight)
+    for weight in checkpoint.matrices():
+        pattern, is_routed = (
+            re.sub(r"(?<=\.)\d+(?=\.|$)", "*", weight.name),
+            weight.name not in checkpoint.weights,
+        )
+        alike[pattern, weight.shape, weight.scheme, weight.input_scheme, is_routed].append(weight)
     for (pattern, shape, scheme, inputs, is_routed), members in sorted(alike.items(), key=lambda x: x[0][0]):
         nbytes = sum(weight.nbytes for weight in members)
         yield Group(

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import yaml
 
@@ -17,9 +17,6 @@ from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.schemes import FLOAT, Element, Scheme, Shift, affine, get_scheme
 from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.roles import Role, role_of
-
-if TYPE_CHECKING:
-    from qmoe_plugin.checkpoint import Checkpoint
 
 MAX_RECIPE_BYTES = 256_000
 MAX_PATTERN_LENGTH = 256
@@ -89,11 +86,6 @@ class Recipe:
                 )
             chosen = dict.fromkeys(matched, scheme) | chosen
         return chosen
-
-    def resolve_checkpoint(self, checkpoint: "Checkpoint") -> dict[str, Scheme]:
-        """`resolve` for every weight and every projection of the experts in a checkpoint."""
-        projections = [part.name for experts in checkpoint.experts.values() for part in experts.projections]
-        return self.resolve([*checkpoint.weights, *projections])
 
 
 def _widened(scheme: Scheme) -> Scheme:

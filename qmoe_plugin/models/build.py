@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from qmoe_kernels import Activation
 from qmoe_plugin.checkpoint.config import explained, read_json
 from qmoe_plugin.checkpoint.reader import Checkpoint
-from qmoe_plugin.checkpoint.stored import StoredExperts, StoredWeight
+from qmoe_plugin.checkpoint.stored import StoredExperts, StoredWeight, read_values, values_of
 from qmoe_plugin.models.empty import empty_model
 from qmoe_plugin.models.experts import (
     activation_of,
@@ -20,7 +20,6 @@ from qmoe_plugin.models.experts import (
     weights_its_input,
 )
 from qmoe_plugin.models.fit import check_fit
-from qmoe_plugin.models.floats import read_matrix, read_values
 from qmoe_plugin.models.grafts import DecodedWeight, ExternalLookup, RoutedLlama4, graft
 from qmoe_plugin.models.placement import Placement, place
 
@@ -76,7 +75,7 @@ def build_model(
     swapped = swap_layers(model, placement, layers)
     for name, weight in placement.weights.items():
         if name not in swapped:
-            load(f"{name}.weight", weight, read_matrix(weight, model.get_parameter(f"{name}.weight").dtype))
+            load(f"{name}.weight", weight, values_of(weight.read(), model.get_submodule(name).weight.dtype))
     for name, experts in placement.experts.items():
         if name not in swapped:
             fill_in_float(model.get_submodule(name), experts, device)

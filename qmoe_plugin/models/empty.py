@@ -10,8 +10,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from qmoe_kernels import QmoeError
-from qmoe_kernels.tensor import FLOAT_DTYPES
-from qmoe_plugin.checkpoint.config import explained, text_config
+from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.reader import Checkpoint
 
 
@@ -19,32 +18,20 @@ class UnknownFamily(QmoeError):
     """transformers has no model for the checkpoint."""
 
 
-def default_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """The dtype that the config declares; if it declares none, bfloat16."""
-    config = text_config(checkpoint.config)
-    declared = config.get("dtype") or config.get("torch_dtype") or checkpoint.config.get("torch_dtype")
-    return next((dtype for dtype in FLOAT_DTYPES if str(dtype) == f"torch.{declared}"), torch.bfloat16)
-
-
 def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> PreTrainedModel:
     """No code that comes with the checkpoint is run."""
-    config = _read_config(checkpoint)
-    dtype = dtype or default_dtype(checkpoint)
+    config, dtype = _read_config(checkpoint), dtype or checkpoint.dtype
     with explained("transformers cannot build the model in config.json"):
-        return _build(checkpoint, config, dtype)
-
-
-def _build(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
-    # mlx-lm keeps a multimodal config, but only the language model's tensors.
-    if hasattr(config, "vision_config") and not any(re.search("vis(ion|ual)", x) for x in checkpoint.raw):
-        named, config = None, config.get_text_config()
-    with torch.device("meta"):
-        if named is not None and hasattr(named, "_from_config"):
-            return named._from_config(config, dtype=dtype)
-        if type(config) not in AutoModelForCausalLM._model_mapping:
-            raise UnknownFamily(f"transformers has no language model for `model_type` {config.model_type!r}")
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+        # mlx-lm keeps a multimodal config, but only the language model's tensors.
+        if hasattr(config, "vision_config") and not any(re.search("vis(ion|ual)", x) for x in checkpoint.raw):
+            named, config = None, config.get_text_config()
+        with torch.device("meta"):
+            if named is not None and hasattr(named, "_from_config"):
+                return named._from_config(config, dtype=dtype)
+            if type(config) in AutoModelForCausalLM._model_mapping:
+                return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    raise UnknownFamily(f"transformers has no language model for `model_type` {config.model_type!r}")
 
 
 def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:

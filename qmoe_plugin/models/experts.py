@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe_kernels import Activation, Nonlinearity, QmoeError
-from qmoe_plugin.checkpoint.stored import StoredExperts
-from qmoe_plugin.models.floats import read_matrix, read_values
+from qmoe_plugin.checkpoint.stored import StoredExperts, read_values, values_of
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -45,7 +44,7 @@ def fill_in_float(experts: nn.Module, stored: StoredExperts, device: torch.devic
             if not getattr(experts, "is_concatenated", True):
                 rows = slice(position, None, len(parts))
             for matrix, weight in zip(matrices, part.weights, strict=True):
-                matrix[rows] = read_matrix(weight, matrix.dtype)
+                matrix[rows] = values_of(weight.read(), matrix.dtype)
             if part.bias:
                 experts.get_parameter(f"{name}_bias")[:, rows] = read_values(part.bias)
 

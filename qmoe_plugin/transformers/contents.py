@@ -1,93 +1,73 @@
 """A loaded model as a checkpoint's contents. A weight is unpacked only while it is being written."""
 
 import json
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qmoe_kernels import PackedWeight, QmoeError, QuantizedTensor, Scheme
+from qmoe_kernels import PackedWeight, QmoeError, QuantizedTensor
 from qmoe_kernels.shards import take_rows
 from qmoe_layers import QuantEmbedding, QuantExperts, QuantLinear
 from qmoe_plugin.checkpoint import (
     Checkpoint,
     StoredExperts,
     StoredProjection,
-    StoredTensor,
     StoredWeight,
     checkpoint_from_tensors,
 )
 from qmoe_plugin.checkpoint.config import quantization_settings
-from qmoe_plugin.checkpoint.matrix import take_part
-from qmoe_plugin.checkpoint.writers import Contents, HeldTensor, HeldWeight
+from qmoe_plugin.checkpoint.contents import Contents
+from qmoe_plugin.checkpoint.matrix import DerivedWeight, take_part
+from qmoe_plugin.checkpoint.raw import RawTensor
 from qmoe_plugin.loading.builder import naming
 from qmoe_plugin.models.names import Names
 
 
-@dataclass(frozen=True)
-class _PackedRows:
-    """Some rows of a packed matrix, as a `StoredWeight`.
+def _packed_rows(name: str, packed: PackedWeight, run: range, block_n: int = 0) -> DerivedWeight:
+    """Some rows of a packed matrix.
 
     Joining gate to up halves their blocks if the seam falls inside one. `block_n` is the height to restore.
     """
+    scheme = packed.spec.scheme
+    if 1 < scheme.block_n < block_n and block_n % scheme.block_n == 0:
+        scheme = replace(scheme, block_n=block_n)
 
-    name: str
-    packed: PackedWeight
-    rows: range
-    block_n: int = 0
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.rows), self.packed.shape[1]
-
-    @cached_property
-    def scheme(self) -> Scheme:
-        scheme = self.packed.spec.scheme
-        was_cut = 1 < scheme.block_n < self.block_n and self.block_n % scheme.block_n == 0
-        return replace(scheme, block_n=self.block_n) if was_cut else scheme
-
-    @property
-    def input_scheme(self) -> Scheme | None:
-        return self.packed.spec.input_scheme
-
-    @property
-    def nbytes(self) -> int:
-        return self.packed.nbytes * len(self.rows) // self.packed.shape[0]
-
-    @property
-    def act_order(self) -> bool:
-        return self.packed.columns is not None
-
-    def read(self, rows: range | None = None, columns: range | None = None) -> QuantizedTensor:
-        weight = take_rows(self.packed.unpack(), self.rows).to("cpu")
-        if weight.scheme != self.scheme and weight.scale is not None:
-            ratio = self.scheme.block_n // weight.scheme.block_n
+    def read(rows: range | None, columns: range | None) -> QuantizedTensor:
+        weight = take_rows(packed.unpack(), run).to("cpu")
+        if weight.scheme != scheme and weight.scale is not None:
+            ratio = scheme.block_n // weight.scheme.block_n
             scale = weight.scale[::ratio].contiguous()
             if not torch.equal(scale.repeat_interleave(ratio, 0)[: len(weight.scale)], weight.scale):
-                raise QmoeError(f"{self.name} is {weight.scheme}, and cannot be saved beside {self.scheme}")
-            weight = replace(weight, scheme=self.scheme, scale=scale)
+                raise QmoeError(f"{name} is {weight.scheme}, and cannot be saved beside {scheme}")
+            weight = replace(weight, scheme=scheme, scale=scale)
         return take_part(weight, rows, columns)
+
+    shape, nbytes = (len(run), packed.shape[1]), packed.nbytes * len(run) // packed.shape[0]
+    inputs, act_order = packed.spec.input_scheme, packed.columns is not None
+    return DerivedWeight(name, shape, scheme, inputs, nbytes, read, act_order)
+
+
+def _in_memory(module: str, stored: StoredWeight) -> DerivedWeight:
+    with naming(stored.name):
+        weight = stored.read()
+    read, act_order = partial(take_part, weight), weight.columns is not None
+    return DerivedWeight(
+        stored.name, stored.shape, weight.scheme, weight.input_scheme, weight.nbytes, read, act_order
+    )
 
 
 def read_unused(checkpoint: Checkpoint, names: set[str]) -> Contents:
     """The parts named in `Placement.unused`, in memory, as the files may be gone when the model is saved."""
-
-    def held(tensor: StoredTensor) -> HeldTensor:
-        return HeldTensor(tensor.name, tensor.read())
-
-    def held_weight(module: str, weight: StoredWeight) -> HeldWeight:
-        with naming(weight.name):
-            return HeldWeight(weight.name, weight.read())
-
     stored = Contents(
         {"quantization_config": quantization_settings(checkpoint.config)},  # It describes the KV cache too.
         {name: weight for name, weight in checkpoint.weights.items() if f"{name}.weight" in names},
         {name: experts for name, experts in checkpoint.experts.items() if name in names},
         {name: tensor for name, tensor in checkpoint.tensors.items() if name in names},
     )
-    return stored.map(held_weight, held)
+    return stored.map(_in_memory, lambda tensor: RawTensor(tensor.name, tensor.read()))
 
 
 def unused_of(model: PreTrainedModel) -> Contents:
@@ -122,7 +102,7 @@ def contents_of(model: PreTrainedModel) -> Contents:
             (holder,) = module.segments if isinstance(module, QuantLinear) else [module.table]
             name = names.on_disk(prefix.removesuffix("lookup.") + "weight").removesuffix(".weight")
             if is_new(holder):
-                weights[name] = _PackedRows(name, holder.packed, range(holder.shape[0]))
+                weights[name] = _packed_rows(name, holder.packed, range(holder.shape[0]))
             return
         for key, child in module.named_children():
             visit(f"{prefix}{key}.", child)
@@ -160,15 +140,15 @@ def _experts(name: str, layer: QuantExperts) -> StoredExperts:
         )
         for role, (holder, rows), bias in parts:
             for position, number in enumerate(bank.members):
-                weights[role][number] = _PackedRows(
+                weights[role][number] = _packed_rows(
                     f"{name}.{number}.{role}", holder.packed[position], rows, bank.down.scheme.block_n
                 )
                 if bias is not None:
-                    biases[role][number] = bias[position]
+                    biases[role][number] = bias[position].detach()
 
     def projection(role: str) -> StoredProjection:
         numbers, held = range(layer.num_experts), biases[role]
-        bias = HeldTensor(f"{name}.{role}.bias", torch.stack([held[n] for n in numbers])) if held else None
+        bias = RawTensor(f"{name}.{role}.bias", torch.stack([held[n] for n in numbers])) if held else None
         return StoredProjection(f"{name}.{role}", [weights[role][number] for number in numbers], bias)
 
     gate = projection("gate_proj") if layer.activation.gated else None

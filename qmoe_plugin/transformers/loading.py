@@ -14,7 +14,6 @@ from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.loading.builder import Builder
 from qmoe_plugin.loading.recipe import Recipe, load_recipe
 from qmoe_plugin.models.build import build_model
-from qmoe_plugin.models.empty import default_dtype
 from qmoe_plugin.models.grafts import graft
 from qmoe_plugin.transformers.contents import read_unused
 from qmoe_plugin.transformers.layers import QuantizedLayers
@@ -45,13 +44,13 @@ def from_pretrained(
     with explained(f"the device {device!r} cannot be used"):
         dtype, device = _as_dtype(dtype), torch.empty(0, device=device).device
     checkpoint = open_checkpoint(path_or_id, revision, cache_dir)
-    if chosen is not None and checkpoint.dialect != "float":
+    if chosen is not None and checkpoint.is_quantized:
         raise QmoeError(
             f"{path_or_id} is already quantized ({checkpoint.dialect}), so it takes no recipe; "
             "load it as it is, or change its scheme with `qmoe convert`"
         )
-    schemes = {} if chosen is None else chosen.resolve_checkpoint(checkpoint)
-    dtype = dtype or default_dtype(checkpoint)
+    schemes = {} if chosen is None else chosen.resolve(checkpoint.modules())
+    dtype = dtype or checkpoint.dtype
     layers = QuantizedLayers(Builder(device, dtype, schemes, quantize_activations))
     model, placement = build_model(checkpoint, layers, dtype, device)
     check_model(model, dtype)

@@ -47,7 +47,7 @@ def quantize_model(
     parameters = {names.on_disk(name): parameter for name, parameter in model.named_parameters()}
     family = getattr(getattr(model, "config", None), "model_type", None)
     checkpoint = checkpoint_from_tensors({"model_type": family}, parameters)
-    schemes = chosen.resolve_checkpoint(checkpoint)
+    schemes = chosen.resolve(checkpoint.modules())
     stored_names = {id(parameter): name for name, parameter in parameters.items()}
 
     placement, devices = Placement(), {}

@@ -10,8 +10,9 @@ from transformers.utils.hub import convert_file_size_to_int
 from qmoe_kernels import QmoeError
 from qmoe_layers import WeightModule
 from qmoe_plugin.checkpoint.config import explained
-from qmoe_plugin.checkpoint.writers import choose_writer, replacing
 from qmoe_plugin.checkpoint.writers.files import SHARD_BYTES, check_shard_size, write_config, write_weights
+from qmoe_plugin.checkpoint.writers.formats import choose_writer
+from qmoe_plugin.checkpoint.writers.replacing import replacing
 from qmoe_plugin.transformers.contents import contents_of, unused_of
 
 _HARMLESS = {"safe_serialization": True, "state_dict": None, "push_to_hub": False}

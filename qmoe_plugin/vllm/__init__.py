@@ -6,7 +6,8 @@ import logging
 def register() -> None:
     from vllm.model_executor.layers.quantization import register_quantization_config
 
-    from qmoe_plugin.vllm.config import NAMES, QmoeConfig
+    from qmoe_plugin.vllm.config import QmoeConfig
+    from qmoe_plugin.vllm.names import NAMES
 
     for name in NAMES:
         register_quantization_config(name)(QmoeConfig)

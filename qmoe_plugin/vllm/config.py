@@ -9,11 +9,9 @@ from typing import Any, Self
 import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
 
-from qmoe_kernels import SCHEMES, get_scheme
+from qmoe_kernels import get_scheme
 from qmoe_kernels.tensor import FLOAT_DTYPES
-
-PREFIX = "qmoe-"
-NAMES = ("qmoe", *(PREFIX + scheme for scheme in SCHEMES))
+from qmoe_plugin.vllm.names import NAMES, PREFIX
 
 
 def check_config(model: str) -> None:

@@ -9,13 +9,13 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from qmoe_kernels import QmoeError, Scheme
 from qmoe_plugin.checkpoint import Checkpoint
 from qmoe_plugin.loading.recipe import load_recipe
-from qmoe_plugin.vllm.config import PREFIX
+from qmoe_plugin.vllm.names import PREFIX
 
 LOAD_FORMATS = ("auto", "hf", "safetensors")
 DEFAULT_RECIPE = "int8-g64-sym"
 
 
-class Options(BaseModel):
+class ServingOptions(BaseModel):
     """The `qmoe` table of `--additional-config`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -24,17 +24,17 @@ class Options(BaseModel):
     quantize_activations: bool = True
 
 
-def read_options(vllm_config: Any) -> Options:
+def read_options(vllm_config: Any) -> ServingOptions:
     try:
-        return Options.model_validate(vllm_config.additional_config.get("qmoe", {}))
+        return ServingOptions.model_validate(vllm_config.additional_config.get("qmoe", {}))
     except ValidationError as error:
         faults = "; ".join(f"{'.'.join(map(str, ('qmoe', *f['loc'])))}: {f['msg']}" for f in error.errors())
         raise QmoeError(
-            f"--additional-config: {faults}. The options are {' and '.join(Options.model_fields)}"
+            f"--additional-config: {faults}. The options are {' and '.join(ServingOptions.model_fields)}"
         ) from None
 
 
-def choose_schemes(checkpoint: Checkpoint, quantization: str, options: Options) -> dict[str, Scheme]:
+def choose_schemes(checkpoint: Checkpoint, quantization: str, options: ServingOptions) -> dict[str, Scheme]:
     """What to quantize each float matrix to."""
     named = quantization.removeprefix(PREFIX) if quantization.startswith(PREFIX) else None
     if named and options.recipe:
@@ -43,10 +43,8 @@ def choose_schemes(checkpoint: Checkpoint, quantization: str, options: Options) 
             "use --quantization qmoe with a recipe"
         )
     recipe = named or options.recipe
-    projections = [part for experts in checkpoint.experts.values() for part in experts.projections]
-    weights = [*checkpoint.weights.values(), *(weight for part in projections for weight in part.weights)]
-    if all(weight.scheme.is_float for weight in weights):
-        return load_recipe(recipe or DEFAULT_RECIPE).resolve_checkpoint(checkpoint)
+    if not checkpoint.is_quantized:
+        return load_recipe(recipe or DEFAULT_RECIPE).resolve(checkpoint.modules())
     if recipe:
         raise QmoeError(
             f"the checkpoint is already quantized ({checkpoint.dialect}), and loading never requantizes "

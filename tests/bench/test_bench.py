@@ -12,7 +12,7 @@ from qmoe_layers import QuantExperts
 from qmoe_plugin.bench import harness, report
 from qmoe_plugin.bench.contenders import ours, torch_loop
 from qmoe_plugin.bench.ggml import Ggml
-from qmoe_plugin.bench.harness import Plan, measure
+from qmoe_plugin.bench.harness import Benchmark, measure
 from qmoe_plugin.bench.layer import Layer, Routing
 from qmoe_plugin.bench.machine import Cpu, Gpu
 from qmoe_plugin.bench.shapes import SHAPES, LayerShape
@@ -46,7 +46,7 @@ class Stopwatch(Cpu):
 
 
 def run(machine, peers, shape=SMALL, scheme=INT4, tokens=(1,)):
-    return list(measure(Plan(machine, peers, tokens, [Routing.EVEN], seconds=0), shape, scheme))
+    return list(measure(Benchmark(machine, peers, tokens, [Routing.EVEN], seconds=0), shape, scheme))
 
 
 def doubled(contender):

@@ -1,96 +1,56 @@
 """Undoing what mlx-lm and mlx-vlm change besides quantizing: names, norms, axes and latent attention."""
 
 import re
-from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
-from qmoe_kernels import QmoeError, QuantizedTensor, Scheme
+from qmoe_kernels import QmoeError, QuantizedTensor
 from qmoe_kernels.schemes import FLOAT
 from qmoe_plugin.checkpoint.config import Config, text_config
 from qmoe_plugin.checkpoint.dialects.base import Dialect
 from qmoe_plugin.checkpoint.experts import unstack
-from qmoe_plugin.checkpoint.matrix import StoredMatrix, take_part
+from qmoe_plugin.checkpoint.families import family_of
+from qmoe_plugin.checkpoint.matrix import DerivedWeight, StoredMatrix, take_part
 from qmoe_plugin.checkpoint.modules import Module
 from qmoe_plugin.checkpoint.raw import DerivedTensor, RawTensor
 from qmoe_plugin.checkpoint.stored import StoredTensor, StoredWeight
 
-Entry = TypeVar("Entry")
-
-# These tables go by the start of `model_type`.
-_QWEN_NORMS = r"(input_layernorm|post_attention_layernorm|model\.norm|\.q_norm|\.k_norm)\.weight$"
-_SHIFTED_NORMS = {"qwen3_next": _QWEN_NORMS, "qwen3_5": _QWEN_NORMS, "step3p5": r"norm.*\.weight$"}
-
-# mlx-lm adds the 1 when it loads a checkpoint with one of these names, or with a convolution as torch has it.
-_UNCONVERTED_NAMES = {
-    "qwen3_next": r"^model\.layers\.\d+\.mlp\.experts\.",
-    "step3p5": r"\.moe\.|\.experts\.|(?<!\.mlp)\.share_expert\.",
-}
-
-_RENAMES = {
-    "qwen3_5": {
-        "language_model.model.": "model.language_model.",
-        "language_model.lm_head.": "lm_head.",
-        "vision_tower.": "model.visual.",
-    },
-    "step3p5": {
-        ".mlp.switch_mlp.": ".moe.",
-        ".mlp.gate.gate.": ".moe.gate.",
-        ".mlp.gate.router_bias": ".moe.router_bias",
-        ".mlp.share_expert.": ".share_expert.",
-    },
-}
-
-
-def _look_up(table: dict[str, Entry], config: Config) -> Entry | None:
-    return next((x for key, x in table.items() if str(config.get("model_type")).startswith(key)), None)
-
 
 def shifted_norms(config: Config) -> str | None:
     """A regex that finds the norms that MLX stores with 1 added, if the family has any."""
-    if norms := _look_up(_SHIFTED_NORMS, config):
+    if norms := family_of(config).mlx_norms:
         return rf"^(?!.*vis(ion|ual)).*{norms}"
     # mlx-vlm does the same inside other families' multimodal models.
-    norms = _look_up(_SHIFTED_NORMS, text_config(config))
+    norms = family_of(text_config(config)).mlx_norms
     return norms and rf"^language_model\..*{norms}"
 
 
 def refuse_folded_multipliers(config: Config) -> None:
     """mlx-lm multiplies Falcon-H1's weights by the config's multipliers, which other models apply again."""
-    for key, value in config.items() if config.get("model_type") == "falcon_h1" else ():
+    for key, value in config.items() if family_of(config).mlx_folds else ():
         factors = value if isinstance(value, list) else [value]
         if "multiplier" in key and any(factor not in (1, None) for factor in factors):
-            raise QmoeError(f"falcon_h1 is not supported in MLX, which folds `{key}` into the weights")
+            raise QmoeError(
+                f"{config['model_type']} is not supported in MLX, which folds `{key}` into the weights"
+            )
 
 
-@dataclass(frozen=True)
-class _LatentProjection:
+def _latent_projection(name: str, heads: list[tuple[StoredMatrix, StoredMatrix]]) -> DerivedWeight:
     """`kv_b_proj`, from each head's `embed_q` [rank, nope] and `unembed_out` [value, rank].
 
     The groups of `embed_q` run down the columns of `kv_b_proj`, which no scheme can express. So it is
     read as float32, which keeps the values exact.
     """
 
-    name: str
-    heads: list[tuple[StoredMatrix, StoredMatrix]]
-    scheme: Scheme = FLOAT
-    input_scheme: Scheme | None = None
-    act_order: bool = False
+    def read(rows: range | None, columns: range | None) -> QuantizedTensor:
+        parts = [
+            x for keys, values in heads for x in (keys.read().dequantize().T, values.read().dequantize())
+        ]
+        return take_part(QuantizedTensor.from_float(torch.cat(parts)), rows, columns)
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        keys, values = self.heads[0]
-        return len(self.heads) * (keys.shape[1] + values.shape[0]), values.shape[1]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(keys.nbytes + values.nbytes for keys, values in self.heads)
-
-    def read(self, rows: range | None = None, columns: range | None = None) -> QuantizedTensor:
-        parts = [(keys.read().dequantize().T, values.read().dequantize()) for keys, values in self.heads]
-        weight = QuantizedTensor.from_float(torch.cat([part for head in parts for part in head]))
-        return take_part(weight, rows, columns)
+    (_, nope), (value, rank) = (half.shape for half in heads[0])
+    nbytes = sum(half.nbytes for head in heads for half in head)
+    return DerivedWeight(name, (len(heads) * (nope + value), rank), FLOAT, None, nbytes, read)
 
 
 class MlxModel(Dialect):
@@ -100,7 +60,7 @@ class MlxModel(Dialect):
         if config.get("model_file"):
             raise QmoeError("`model_file` leaves the tensors' meaning to code that comes with the checkpoint")
         self.text_config = text_config(config)
-        self._renames = _look_up(_RENAMES, config) or {}
+        self._renames = family_of(config).mlx_renames
         self._norms = shifted_norms(config)
 
     def rename(self, name: str) -> str:
@@ -124,14 +84,14 @@ class MlxModel(Dialect):
             if len(keys) != len(values) or keys[0].shape[0] != values[0].shape[1]:
                 raise QmoeError(f"{attention}: embed_q and unembed_out differ in heads or in latent rank")
             name = f"{attention}.kv_b_proj"
-            weights[name] = _LatentProjection(name, list(zip(keys, values, strict=True)))
+            weights[name] = _latent_projection(name, list(zip(keys, values, strict=True)))
         return list(by_name.values()), dict(weights)
 
     def _is_converted(self, tensors: list[RawTensor]) -> bool:
         """Whether mlx-lm takes the values as they are, or still has to change them when it loads."""
         if any(x.name.endswith("conv1d.weight") and not _is_swapped(x) for x in tensors):
             return False
-        unconverted = _look_up(_UNCONVERTED_NAMES, self.text_config)
+        unconverted = family_of(self.text_config).mlx_unconverted
         # qmoe's writer changes Step's values but not its block's name.
         if not unconverted or any(".moe.switch_mlp." in x.name for x in tensors):
             return True

@@ -5,7 +5,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import ClassVar
 
@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from qmoe_kernels import QmoeError, QuantizedTensor
+from qmoe_kernels.schemes import Shift
 from qmoe_plugin.checkpoint.config import Config, text_config, without_quantization
 from qmoe_plugin.checkpoint.contents import Contents
+from qmoe_plugin.checkpoint.families import family_of
 from qmoe_plugin.checkpoint.roles import Role, is_head, role_of
-from qmoe_plugin.checkpoint.stored import StoredProjection, StoredTensor, StoredWeight
+from qmoe_plugin.checkpoint.stored import StoredProjection, StoredTensor, StoredWeight, read_values
 
 _NUMBERED_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-_NUMBERED_FAMILIES = ("mixtral", "phimoe", "minimax")
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,27 @@ class Piece:
 
 
 class Writer(ABC):
-    """Lays one model out in one format. Nothing is read until a piece is."""
+    """Lays one model out in one format. Nothing is read until a piece is.
+
+    Attributes:
+        integer_shift: the most general shift of its integer schemes, or None if it has no such scheme.
+        has_activations: whether it can declare quantized activations.
+        has_embeddings: whether all of its readers take a quantized embedding and head.
+        has_tensor_scales: whether an NVFP4 matrix other than an expert's can have a tensor-wide scale.
+        fp8_scale_dtype: that of E4M3's float scales, if not the model's.
+    """
 
     name: ClassVar[str]
     framework: ClassVar[str] = "pt"
+    integer_shift: ClassVar[Shift | None] = None
+    has_activations: ClassVar[bool] = True
+    has_embeddings: ClassVar[bool] = False
+    has_tensor_scales: ClassVar[bool] = True
+    fp8_scale_dtype: ClassVar[torch.dtype | None] = None
 
     def __init__(self, contents: Contents) -> None:
         self.contents, self.dtype = contents, contents.dtype
-        self.family = str(text_config(contents.config).get("model_type"))
+        self.family = family_of(text_config(contents.config))
 
     @abstractmethod
     def scheme_refusal(self, weight: StoredWeight) -> str | None:
@@ -82,8 +96,7 @@ class Writer(ABC):
 
     @cached_property
     def quantized(self) -> list[StoredWeight]:
-        modules = self.contents.modules().values()
-        return [weight for weights in modules for weight in weights if not weight.scheme.is_float]
+        return [weight for weight in self.contents.matrices() if not weight.scheme.is_float]
 
     def config(self) -> Config:
         return without_quantization(self.contents.config) | (self.settings() if self.quantized else {})
@@ -98,7 +111,7 @@ class Writer(ABC):
     def expert_name(self, projection: StoredProjection, number: int | str) -> str:
         experts, _, role = projection.name.rpartition(".")
         numbered = _NUMBERED_NAMES[role]
-        if projection.stored_as.endswith(f".{numbered}") or self.family.startswith(_NUMBERED_FAMILIES):
+        if projection.stored_as.endswith(f".{numbered}") or self.family.numbered:
             role = numbered
         return f"{experts}.{number}.{role}"
 
@@ -127,7 +140,7 @@ class Writer(ABC):
         return Piece(name, weight.nbytes, lambda: under(name, self._encode(weight)))
 
     def _tensor(self, name: str, tensor: StoredTensor) -> Piece:
-        return Piece(name, tensor_nbytes(tensor), lambda: {name: read_sound(tensor)})
+        return Piece(name, tensor_nbytes(tensor), lambda: {name: read_values(tensor)})
 
     def _projection(self, projection: StoredProjection) -> Iterator[Piece]:
         names = [self.expert_name(projection, number) for number in range(len(projection.weights))]
@@ -137,14 +150,7 @@ class Writer(ABC):
 
 
 def _split_bias(names: list[str], bias: StoredTensor) -> dict[str, Tensor]:
-    return {f"{name}.bias": row for name, row in zip(names, read_sound(bias), strict=True)}
-
-
-def read_sound(tensor: StoredTensor) -> Tensor:
-    """Read a tensor, and refuse to pass NaN on."""
-    if (values := tensor.read()).isnan().any():
-        raise QmoeError(f"{tensor.name} holds NaN; the model is damaged")
-    return values
+    return {f"{name}.bias": row for name, row in zip(names, read_values(bias), strict=True)}
 
 
 def under(module: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -172,3 +178,11 @@ def tensor_scale(weight: QuantizedTensor) -> Tensor:
 def static_input_scale(weight: QuantizedTensor) -> Tensor | None:
     """float32 [1], unless the activations' scale is dynamic or was never calibrated."""
     return weight.input_scale.reshape(1) if weight.input_scale else None
+
+
+def with_offset(weight: QuantizedTensor) -> QuantizedTensor:
+    """The same codes and scales, with the zero point as an offset. That is exact for symmetric weights."""
+    assert weight.scale is not None
+    zero = 2 ** (weight.scheme.bits - 1) if weight.zero is None else weight.zero
+    offset = (-weight.scale.float() * zero).to(weight.scale.dtype)
+    return replace(weight, scheme=replace(weight.scheme, shift=Shift.OFFSET), zero=None, offset=offset)

@@ -24,6 +24,7 @@ _Schemes = tuple[Scheme, Scheme | None]
 
 class CompressedTensorsWriter(Writer):
     name = "compressed-tensors"
+    integer_shift = Shift.ZERO_POINT
 
     def scheme_refusal(self, weight: StoredWeight) -> str | None:
         scheme = weight.scheme

@@ -39,5 +39,4 @@ def first_that_holds(kinds: list[type[Writer]], build: Callable[[type[Writer]], 
 
 
 def choose_writer(contents: Contents, format: str | None = None) -> Writer:
-    schemes = {weight.scheme for weights in contents.modules().values() for weight in weights}
-    return first_that_holds(writers_for(format, schemes), lambda kind: kind(contents))
+    return first_that_holds(writers_for(format, contents.schemes), lambda kind: kind(contents))

@@ -15,6 +15,7 @@ _INPUT_SCHEMES = {FP8_BLOCK: [fp8_block(1, 128)], FP8_TENSOR: [FP8_CHANNEL, FP8_
 
 class Fp8Writer(Writer):
     name = "fp8"
+    fp8_scale_dtype = torch.float32
 
     def scheme_refusal(self, weight: StoredWeight) -> str | None:
         if weight.scheme not in _INPUT_SCHEMES:

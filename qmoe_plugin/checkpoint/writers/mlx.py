@@ -12,13 +12,15 @@ from qmoe_kernels.codes import E2M1_MAX, E4M3_MAX
 from qmoe_kernels.schemes import AFFINE_GROUPS, MXFP4, MXFP8, NVFP4, Element, Shift
 from qmoe_plugin.checkpoint.config import Config
 from qmoe_plugin.checkpoint.dialects.mlx_models import refuse_folded_multipliers
-from qmoe_plugin.checkpoint.stored import StoredProjection, StoredTensor, StoredWeight
+from qmoe_plugin.checkpoint.stored import StoredProjection, StoredTensor, StoredWeight, read_values
 from qmoe_plugin.checkpoint.writers import mlx_models
-from qmoe_plugin.checkpoint.writers.base import Piece, Writer, read_sound, tensor_nbytes, tensor_scale, under
+from qmoe_plugin.checkpoint.writers.base import Piece, Writer, tensor_nbytes, tensor_scale, under, with_offset
 
 
 class MlxWriter(Writer):
     name = framework = "mlx"
+    integer_shift = Shift.OFFSET
+    has_activations, has_embeddings, has_tensor_scales = False, True, False
 
     def scheme_refusal(self, weight: StoredWeight) -> str | None:
         scheme = weight.scheme
@@ -68,8 +70,11 @@ class MlxWriter(Writer):
         ]
 
     def _stack_name(self, projection: StoredProjection) -> str:
-        gated = self.contents.experts[projection.name.rpartition(".")[0]].gate is not None
-        return mlx_models.stack_name(projection.name, self.family, gated)
+        """The module that holds `<block>.experts.<projection>`."""
+        block, _, role = projection.name.rsplit(".", 2)
+        if self.contents.experts[f"{block}.experts"].gate is None:
+            role = {"up_proj": "fc1", "down_proj": "fc2"}[role]
+        return f"{block}.{self.family.mlx_holder}.{role}"
 
     def _matrix(self, name: str, weight: StoredWeight) -> Piece:
         def read() -> dict[str, Tensor]:
@@ -82,7 +87,7 @@ class MlxWriter(Writer):
 
     def _tensor(self, name: str, tensor: StoredTensor) -> Piece:
         def read() -> dict[str, Tensor]:
-            return {name: mlx_models.rearranged(name, read_sound(tensor), self.contents.config, self.dtype)}
+            return {name: mlx_models.rearranged(name, read_values(tensor), self.contents.config, self.dtype)}
 
         return Piece(name, tensor_nbytes(tensor), read)
 
@@ -94,18 +99,10 @@ class MlxWriter(Writer):
             unscaled = torch.tensor(E2M1_MAX * E4M3_MAX)
             suffixes = {suffix for expert in experts for suffix in expert}
             stacks = {key: torch.stack([expert.pop(key, unscaled) for expert in experts]) for key in suffixes}
-            return under(name, stacks | ({"bias": read_sound(bias)} if bias else {}))
+            return under(name, stacks | ({"bias": read_values(bias)} if bias else {}))
 
         nbytes = sum(weight.nbytes for weight in projection.weights) + (tensor_nbytes(bias) if bias else 0)
         yield Piece(name, nbytes, read)
-
-
-def with_offset(weight: QuantizedTensor) -> QuantizedTensor:
-    """The same codes and scales, with the zero point as an offset. That is exact for symmetric weights."""
-    assert weight.scale is not None
-    zero = 2 ** (weight.scheme.bits - 1) if weight.zero is None else weight.zero
-    offset = (-weight.scale.float() * zero).to(weight.scale.dtype)
-    return replace(weight, scheme=replace(weight.scheme, shift=Shift.OFFSET), zero=None, offset=offset)
 
 
 def _entry(scheme: Scheme) -> Config:

@@ -7,18 +7,9 @@ from torch import Tensor
 
 from qmoe_plugin.checkpoint.config import Config, text_config
 from qmoe_plugin.checkpoint.dialects.mlx_models import shifted_norms
+from qmoe_plugin.checkpoint.families import family_of
 from qmoe_plugin.checkpoint.roles import Role, is_head, role_of
 from qmoe_plugin.checkpoint.unused import is_unused
-
-_KEEP_THEIR_EXPERTS_NAME = ("gpt_oss", "llama4", "afmoe", "dots1")
-_UNGATED_NAMES = {"up_proj": "fc1", "down_proj": "fc2"}
-
-
-def stack_name(projection: str, family: str, gated: bool) -> str:
-    """The module that holds `<block>.experts.<projection>`."""
-    block, _, role = projection.rsplit(".", 2)
-    holder = "experts" if family.startswith(_KEEP_THEIR_EXPERTS_NAME) else "switch_mlp"
-    return f"{block}.{holder}.{role if gated else _UNGATED_NAMES[role]}"
 
 
 def refusal(module: str, config: Config) -> str | None:
@@ -53,10 +44,10 @@ def with_older_keys(config: Config) -> Config:
         older |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
         kind = rope.get("rope_type", "default")
         older["rope_scaling"] = None if kind == "default" else {"type": kind} | rope
-    family = str(config.get("model_type"))
-    if "num_local_experts" in config and family.startswith(("qwen", "olmoe")):
+    needed = family_of(config).mlx_keys
+    if "num_experts" in needed and "num_local_experts" in config:
         older["num_experts"] = config["num_local_experts"]
-    if family in ("qwen3_moe", "glm4_moe"):
+    if "head_dim" in needed:
         older["head_dim"] = config["hidden_size"] // config["num_attention_heads"]
     if "dtype" in config:
         older["torch_dtype"] = config["dtype"]

@@ -16,7 +16,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from qmoe_kernels.cpu.host_ops import TILE, PagedAttention, PagedBatch
 
-from .platform import unsupported
+from .errors import unsupported
 
 
 class HostAttentionBackend(AttentionBackend):

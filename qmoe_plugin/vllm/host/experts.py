@@ -12,8 +12,8 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from qmoe_kernels import fused_moe
 from qmoe_plugin.vllm.experts import activation_of
 
+from .errors import unsupported
 from .layers import packed_view
-from .platform import unsupported
 
 
 class FloatMoEMethod(UnquantizedFusedMoEMethod):

@@ -12,16 +12,14 @@ from vllm.platforms.interface import CpuArchEnum
 from qmoe_kernels.errors import QmoeError
 from qmoe_plugin.vllm.board import INCOMPLETE, Board, ask_for_scheduler, calling
 
+from .errors import unsupported
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 # vLLM prints only the loggers under its own name.
 logger = init_logger("vllm.qmoe.host")
-
-
-def unsupported(feature: str, remedy: str = "") -> QmoeError:
-    return QmoeError(f"Without a GPU, qmoe's host platform does not support {feature}. {remedy}".strip())
 
 
 def _binds_threads() -> bool:

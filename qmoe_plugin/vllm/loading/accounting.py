@@ -14,16 +14,16 @@ from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParamet
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, StoredExperts
-from qmoe_plugin.checkpoint.config import text_config
+from qmoe_plugin.checkpoint.config import Config, text_config
+from qmoe_plugin.checkpoint.unused import is_unused
 from qmoe_plugin.vllm.loading.slots import Slot
 from qmoe_plugin.vllm.loading.trace import Trace, storage_of
 
 _LAYER = re.compile(r".*?\.\d+(?=\.)")
-_OPTIONAL = re.compile(r"rotary\w*\.|inv_freq|\.(q|k|v|kv|prob)_(scale|zero_point)$|(^|\.)mtp[._]")
 
 
-def _is_optional(name: str, tied: bool) -> bool:
-    return bool(_OPTIONAL.search(name)) or (tied and "lm_head" in name)
+def _is_optional(name: str, config: Config, tied: bool) -> bool:
+    return is_unused(name, config) or (tied and "lm_head" in name)
 
 
 def _numbers(name: str) -> tuple[str, ...]:
@@ -102,7 +102,7 @@ def check_nothing_missing(model: nn.Module, slots: Sequence[Slot], trace: Trace)
             refuse(name, name.rpartition(".")[0], "part of " if written else "")
 
 
-def check_nothing_left(trace: Trace, unused_experts: Iterable[str], vllm_config: Any) -> None:
+def check_nothing_left(trace: Trace, unused_experts: Iterable[str], config: Config, vllm_config: Any) -> None:
     """Whole layers may go unused: they belong to another pipeline stage, or predict extra tokens."""
     parallel, model_config = vllm_config.parallel_config, vllm_config.model_config
     partial = parallel.pipeline_parallel_size > 1 or model_config.is_multimodal_model
@@ -114,7 +114,7 @@ def check_nothing_left(trace: Trace, unused_experts: Iterable[str], vllm_config:
             split_unevenly = shape[:1] == (model_config.get_vocab_size(),)
             if taken * parallel.tensor_parallel_size < math.prod(shape) and not split_unevenly:
                 raise QmoeError(f"{name} of shape {list(shape)} is larger than config.json describes")
-        elif not _is_optional(name, tied):
+        elif not _is_optional(name, config, tied):
             layer = _LAYER.match(name)
             if (layer.group() in live) if layer else not partial:
                 raise QmoeError(f"{name} is in the checkpoint, but the model has no place for it")
@@ -122,16 +122,12 @@ def check_nothing_left(trace: Trace, unused_experts: Iterable[str], vllm_config:
 
 def check_same_shapes(running: Checkpoint, new: Checkpoint) -> None:
     """For vLLM's own loader, which keeps the old values of a tensor that the new checkpoint lacks."""
-
-    def shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
-        projections = [part for experts in checkpoint.experts.values() for part in experts.projections]
-        experts = [x for part in projections for x in (*part.weights, part.bias) if x is not None]
-        return {
-            x.name: x.shape for x in (*checkpoint.weights.values(), *checkpoint.tensors.values(), *experts)
-        }
-
-    found, tied = shapes(new), text_config(new.config).get("tie_word_embeddings", False)
-    for name, shape in shapes(running).items():
-        if found.get(name) != shape and (name in found or not _is_optional(name, tied)):
+    before, found = (
+        {x.name: x.shape for group in (each.matrices(), each.others()) for x in group}
+        for each in (running, new)
+    )
+    tied = text_config(new.config).get("tie_word_embeddings", False)
+    for name, shape in before.items():
+        if found.get(name) != shape and (name in found or not _is_optional(name, new.config, tied)):
             there = list(found[name]) if name in found else "no such tensor"
             raise QmoeError(f"{name}: expected the shape {list(shape)}, found {there}")

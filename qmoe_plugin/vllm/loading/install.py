@@ -9,7 +9,7 @@ from qmoe_kernels import QmoeError
 from qmoe_layers import WeightModule
 
 
-def layout_of(module: nn.Module) -> Hashable:
+def signature_of(module: nn.Module) -> Hashable:
     """All that a compiled graph or a captured launch assumes of our modules inside `module`."""
     formats = [(name, part.key) for name, part in module.named_modules() if isinstance(part, WeightModule)]
     return *formats, *((name, tuple(tensor.shape)) for name, tensor in _tensors(module).items())
@@ -28,7 +28,7 @@ def install(layer: nn.Module, module: nn.Module, name: str) -> None:
     if running is None:
         layer.quantized = module
         return
-    if layout_of(running) != layout_of(module):
+    if signature_of(running) != signature_of(module):
         raise QmoeError(f"{name}: the new weights have another format than the running ones; restart instead")
     for target, source in zip(_tensors(running).values(), _tensors(module).values(), strict=True):
         target.data.copy_(source)

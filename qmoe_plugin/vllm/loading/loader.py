@@ -22,21 +22,21 @@ from qmoe_plugin.checkpoint import Checkpoint, StoredExperts, checkpoint_from_te
 from qmoe_plugin.checkpoint.config import without_quantization
 from qmoe_plugin.loading.builder import Builder
 from qmoe_plugin.vllm import settings
-from qmoe_plugin.vllm.config import NAMES
 from qmoe_plugin.vllm.experts import QmoeMoEMethod, activation_of
 from qmoe_plugin.vllm.loading import accounting, report
 from qmoe_plugin.vllm.loading.guard import WeightGuard, on_every_rank
-from qmoe_plugin.vllm.loading.install import install, layout_of
+from qmoe_plugin.vllm.loading.install import install, signature_of
 from qmoe_plugin.vllm.loading.reloading import check_same_formats, check_same_model, expert_formats
 from qmoe_plugin.vllm.loading.slots import find_slots
 from qmoe_plugin.vllm.loading.trace import Trace
 from qmoe_plugin.vllm.loading.warm_up import warm_up
+from qmoe_plugin.vllm.names import NAMES
 
 logger = init_logger("vllm.qmoe")
 
 
 @dataclass
-class Plan:
+class Destinations:
     """Where each matrix of a checkpoint goes. None has been read."""
 
     checkpoint: Checkpoint
@@ -65,9 +65,9 @@ class ModelWeights:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """The first load. From then on, vLLM's reloads come to `reload`, and its own restoring is off."""
-        plan = self._plan(checkpoint)
-        self._write(plan)
-        self._remember(plan)
+        destinations = self._plan(checkpoint)
+        self._write(destinations)
+        self._remember(destinations)
         # The target checks every token of a draft, whatever the draft's weights are.
         if self.model_config.runner_type != "draft":
             self.guard = WeightGuard(self.model, self.vllm_config)
@@ -83,19 +83,19 @@ class ModelWeights:
                 with self._undoing_on_failure(), on_every_rank():
                     checkpoint = open_new()
                     check_same_model(without_quantization(self._config), checkpoint.float_config)
-                    plan = self._plan(checkpoint)
-                    check_same_formats(self._formats, plan.formats)
+                    destinations = self._plan(checkpoint)
+                    check_same_formats(self._formats, destinations.formats)
                 changed = True
                 with on_every_rank():
-                    self._write(plan)
+                    self._write(destinations)
         except BaseException:
             if self.guard is not None:
                 self.guard.reload_failed(changed)
             # vLLM has already noted the new path, as the one to reload when it is given none.
             self.model_config.model, self.model_config.revision = self._source
             raise
-        self._remember(plan)
-        return plan.trace.reported
+        self._remember(destinations)
+        return destinations.trace.reported
 
     def _reload_tensors(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         copies = ((name, tensor.to("cpu", copy=True)) for name, tensor in weights)
@@ -115,7 +115,7 @@ class ModelWeights:
                         tensor.copy_(values)
             raise
 
-    def _plan(self, checkpoint: Checkpoint) -> Plan:
+    def _plan(self, checkpoint: Checkpoint) -> Destinations:
         options = settings.read_options(self.vllm_config)
         schemes = settings.choose_schemes(checkpoint, self.model_config.quantization, options)
         dtype = self.model_config.dtype
@@ -129,20 +129,20 @@ class ModelWeights:
         # A draft model takes only its own part of the target's checkpoint.
         if self.model_config is self.vllm_config.model_config:
             unused = checkpoint.experts.keys() - {stored.name for _, stored in experts}
-            accounting.check_nothing_left(trace, unused, self.vllm_config)
+            accounting.check_nothing_left(trace, unused, checkpoint.config, self.vllm_config)
 
         formats = {slot.name: slot.format(trace.matrices, builder) for slot in self.slots}
         for layer, stored in experts:
             formats |= {f"{layer.layer_name}.{k}": v for k, v in expert_formats(stored, builder).items()}
-        return Plan(checkpoint, builder, trace, experts, formats)
+        return Destinations(checkpoint, builder, trace, experts, formats)
 
-    def _write(self, plan: Plan) -> None:
+    def _write(self, destinations: Destinations) -> None:
         # Largest first: a float embedding is read while little else is in memory.
         for slot in sorted(self.slots, key=lambda slot: -slot.parameter.numel()):
-            slot.fill(plan.trace.matrices, plan.builder)
-        for layer, stored in plan.experts:
+            slot.fill(destinations.trace.matrices, destinations.builder)
+        for layer, stored in destinations.experts:
             moe, places = layer.moe_config, layer.expert_map
-            module = plan.builder.experts(
+            module = destinations.builder.experts(
                 stored,
                 activation_of(moe),
                 layer.apply_router_weight_on_input,
@@ -160,9 +160,9 @@ class ModelWeights:
                     method.process_weights_after_loading(module)
             finalize_model_weights(self.model, self.device)
 
-    def _remember(self, plan: Plan) -> None:
+    def _remember(self, destinations: Destinations) -> None:
         """Keep what the next checkpoint is held against."""
-        self._config, self._formats = plan.checkpoint.config, plan.formats
+        self._config, self._formats = destinations.checkpoint.config, destinations.formats
         self._source = self.model_config.model, self.model_config.revision
 
 
@@ -189,7 +189,7 @@ class QmoeLoader(model_loader.DefaultModelLoader):
         self._weights = ModelWeights(model, vllm_config, model_config, device)
         with set_current_vllm_config(vllm_config):
             self._weights.load(checkpoint)
-        settings.extend_compile_key(vllm_config, layout_of(model))
+        settings.extend_compile_key(vllm_config, signature_of(model))
         warm_up(model, model_config.dtype)
         for line in report.describe(model, model_config.dtype):
             logger.info("qmoe: %s", line)

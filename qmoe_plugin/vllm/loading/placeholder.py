@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from qmoe_kernels import QuantizedTensor
 from qmoe_kernels.shards import take_rows
-from qmoe_plugin.checkpoint.stored import StoredWeight
+from qmoe_plugin.checkpoint.stored import StoredWeight, values_of
 from qmoe_plugin.loading.builder import Builder
 
 aten = torch.ops.aten
@@ -59,7 +59,7 @@ def rearranged(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Excerpt:
     """Some rows of a stored matrix, in any order, and one run of its columns."""
 
     stored: StoredWeight
@@ -93,7 +93,7 @@ class Matrices:
         indices = sorted({bisect.bisect_right(self._starts, row) - 1 for row in rows})
         return [(self._starts[index], self._stored[index]) for index in indices]
 
-    def pieces(self, placeholder: Placeholder) -> list[Piece] | None:
+    def excerpts(self, placeholder: Placeholder) -> list[Excerpt] | None:
         """The placeholder from top to bottom, unless it transposes or shuffles columns."""
         if placeholder.ndim != 2 or placeholder.numel() == 0:
             return None
@@ -107,18 +107,15 @@ class Matrices:
         owners = torch.searchsorted(torch.tensor(self._starts), numbers, right=True) - 1
         indices, counts = (part.tolist() for part in owners.unique_consecutive(return_counts=True))
         return [
-            Piece(self._stored[index], part - self._starts[index], run)
+            Excerpt(self._stored[index], part - self._starts[index], run)
             for index, part in zip(indices, numbers.split(counts), strict=True)
         ]
 
     def values(self, placeholder: Placeholder, dtype: torch.dtype) -> Tensor:
         """Read it as floats, dequantizing if need be."""
         builder = Builder(torch.device("cpu"), dtype)
-        if pieces := self.pieces(placeholder):
-            weights = [piece.read(builder) for piece in pieces]
-            parts = [
-                weight.codes if weight.scheme.is_float else weight.dequantize(dtype) for weight in weights
-            ]
+        if excerpts := self.excerpts(placeholder):
+            parts = [values_of(excerpt.read(builder), dtype) for excerpt in excerpts]
             return parts[0] if len(parts) == 1 else torch.cat(parts)
         out = torch.empty(placeholder.shape, dtype=dtype)
         for start, stored in self.sources(placeholder):

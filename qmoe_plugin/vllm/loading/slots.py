@@ -18,7 +18,7 @@ from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.loading.builder import Builder
 from qmoe_plugin.vllm.linear import QmoeLinearMethod, QmoeRouterMethod
 from qmoe_plugin.vllm.loading.install import install
-from qmoe_plugin.vllm.loading.placeholder import Matrices, Piece, Placeholder
+from qmoe_plugin.vllm.loading.placeholder import Excerpt, Matrices, Placeholder
 from qmoe_plugin.vllm.loading.reloading import format_of
 
 
@@ -75,36 +75,36 @@ class Slot:
 
     def format(self, matrices: Matrices, builder: Builder) -> str:
         """What `fill` would make, from the headers alone."""
-        pieces = self._quantized_pieces(matrices, builder)
-        runs = groupby(pieces, lambda piece: format_of(piece.stored, builder))
+        excerpts = self._quantized_excerpts(matrices, builder)
+        runs = groupby(excerpts, lambda excerpt: format_of(excerpt.stored, builder))
         return (
             " and ".join(f"{sum(len(p.rows) for p in run)} rows of {kind}" for kind, run in runs) or "float"
         )
 
     def fill(self, matrices: Matrices, builder: Builder) -> None:
         """Read what the model wrote here, keeping it quantized wherever the layer can run that."""
-        if pieces := self._quantized_pieces(matrices, builder):
-            self._fill_quantized([piece.read(builder) for piece in pieces], builder)
+        if excerpts := self._quantized_excerpts(matrices, builder):
+            self._fill_quantized([excerpt.read(builder) for excerpt in excerpts], builder)
         else:
             self._fill_floats(matrices, builder.device)
         self.writes = []
 
-    def _quantized_pieces(self, matrices: Matrices, builder: Builder) -> list[Piece]:
+    def _quantized_excerpts(self, matrices: Matrices, builder: Builder) -> list[Excerpt]:
         """Empty for a weight that runs in float."""
-        pieces = (self._pieces(matrices) if all(map(_runs_method, self.layers)) else None) or []
-        return [] if all(builder.scheme_of(piece.stored).is_float for piece in pieces) else pieces
+        excerpts = (self._excerpts(matrices) if all(map(_runs_method, self.layers)) else None) or []
+        return [] if all(builder.scheme_of(excerpt.stored).is_float for excerpt in excerpts) else excerpts
 
-    def _pieces(self, matrices: Matrices) -> list[Piece] | None:
+    def _excerpts(self, matrices: Matrices) -> list[Excerpt] | None:
         height, width = self.parameter.shape
-        found: list[Piece] = []
+        found: list[Excerpt] = []
         for _, write in sorted({write.rows(width).start: write for write in self.writes}.items()):
             source = write.args[0] if write.func is torch.ops.aten.copy_.default else None
             if isinstance(source, Placeholder) and source.shape == write.target.shape:
                 if write.target.stride() != (width, 1) or source.shape[1] != width:
                     return None
-                if (pieces := matrices.pieces(source)) is None:
+                if (excerpts := matrices.excerpts(source)) is None:
                     return None
-                found += pieces
+                found += excerpts
             elif found and isinstance(self.layers[0], VocabParallelEmbedding):
                 # Padding of the vocabulary is never read, so any row will do.
                 last = found.pop()
@@ -113,7 +113,7 @@ class Slot:
                 )
             else:
                 return None
-        return found if sum(len(piece.rows) for piece in found) == height else None
+        return found if sum(len(excerpt.rows) for excerpt in found) == height else None
 
     def _fill_quantized(self, parts: list[QuantizedTensor], builder: Builder) -> None:
         table = None

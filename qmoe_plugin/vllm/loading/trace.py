@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from qmoe_kernels import QmoeError
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint import Checkpoint
+from qmoe_plugin.checkpoint.stored import read_values
 from qmoe_plugin.vllm.loading.placeholder import Matrices, Placeholder, rearranged
 from qmoe_plugin.vllm.loading.slots import Slot, Write
 
@@ -48,10 +49,8 @@ class Trace(TorchDispatchMode):
         self._names: dict[int, str] = {}
         self._offered: dict[str, Tensor] = dict(self.matrices.placeholders(dtype))
         for name, stored in checkpoint.tensors.items():
-            tensor = self._offered[name] = stored.read().clone()
-            if tensor.is_floating_point() and tensor.isnan().any():
-                raise QmoeError(f"{name} holds NaN")
-            self._names[storage_of(tensor)] = name
+            self._offered[name] = read_values(stored).clone()
+            self._names[storage_of(self._offered[name])] = name
 
     def run(self, load_weights: LoadWeights) -> None:
         def offer() -> Iterator[tuple[str, Tensor]]:
