@@ -16,16 +16,8 @@ def table(results: Sequence[Result]) -> Table:
     """The results of one shape and scheme. The limit is whichever of memory and arithmetic is nearer."""
     first = results[0]
     out = Table(title=Text(f"{first.shape}, {first.scheme}"), box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
-    for heading in (
-        "tokens",
-        "routing",
-        "ms",
-        "error",
-        "share of limit",
-        "fastest peer",
-        "its ms",
-        "speedup",
-    ):
+    headings = "tokens", "routing", "ms", "error", "share of limit", "fastest peer", "its ms", "speedup"
+    for heading in headings:
         out.add_column(heading, justify="right")
     for result in results:
         if result.bandwidth_share > result.peak_share:
@@ -64,10 +56,8 @@ def plot(path: Path, machine: str, results: Sequence[Result]) -> None:
     panels = figure.subplots(len(routings), len(shapes), sharey=True, squeeze=False)
     bars = {}
     for result in results:
-        panel, series = (
-            panels[routings.index(result.routing), shapes.index(result.shape)],
-            schemes.index(result.scheme),
-        )
+        panel = panels[routings.index(result.routing), shapes.index(result.shape)]
+        series = schemes.index(result.scheme)
         height = (result.speedup or 0) if raced else max(result.bandwidth_share, result.peak_share)
         place = tokens.index(result.tokens) + (series + 0.5) * width - 0.4
         bars[result.scheme] = panel.bar(place, height, width, color=f"C{series}")

@@ -1,7 +1,7 @@
 """A whole model's tensors, on disk or in memory: what readers give and writers take."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,7 +12,7 @@ from qmoe_plugin.checkpoint.config import Config, text_config
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredProjection, StoredTensor, StoredWeight
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Contents:
     """A model's tensors, under the names and with the values of a float checkpoint of its family.
 
@@ -75,19 +75,12 @@ class Contents:
     ) -> "Contents":
         """The same model with `function(module, weight)` for each matrix and `other(tensor)` for the rest."""
 
-        def each(module: str, weights: Sequence[StoredWeight]) -> list[StoredWeight]:
-            return [function(module, weight) for weight in weights]
+        def each(part: StoredProjection) -> StoredProjection:
+            weights = [function(part.name, weight) for weight in part.weights]
+            return replace(part, weights=weights, bias=part.bias and other(part.bias))
 
-        parts = {
-            part.name: replace(
-                part, weights=each(part.name, part.weights), bias=part.bias and other(part.bias)
-            )
-            for part in self.projections()
-        }
         experts = {
-            name: replace(
-                old, gate=old.gate and parts[old.gate.name], up=parts[old.up.name], down=parts[old.down.name]
-            )
+            name: StoredExperts(name, old.gate and each(old.gate), each(old.up), each(old.down))
             for name, old in self.experts.items()
         }
         weights = {name: function(name, weight) for name, weight in self.weights.items()}

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 import torch
 
@@ -27,19 +26,13 @@ _SEPARATE = re.compile(rf"(?P<block>.+?)(?:\.experts)+\.(?P<number>\d+)\.{_PROJE
 _STACKED = re.compile(rf"(?P<block>.+?)(?:\.experts|\.switch_mlp|\.switch_glu)*\.{_PROJECTION}")
 
 Describe = Callable[[Module], StoredMatrix]
+Block = dict[str, dict[int | None, Module]]
+"""The modules of one block's experts: by role, then by number, or under None if they are stacked."""
 
 
-@dataclass
-class ExpertModules:
-    """The modules of one block's experts: by role, then by number, or under None if they are stacked."""
-
-    name: str
-    roles: dict[str, dict[int | None, Module]] = field(default_factory=dict)
-
-
-def split_experts(modules: Sequence[Module]) -> tuple[list[ExpertModules], list[Module]]:
+def split_experts(modules: Sequence[Module]) -> tuple[dict[str, Block], list[Module]]:
     """Each block's routed experts, and all other modules."""
-    blocks: dict[str, ExpertModules] = {}
+    blocks: dict[str, Block] = {}
     others = []
     for module in modules:
         number = None
@@ -50,15 +43,14 @@ def split_experts(modules: Sequence[Module]) -> tuple[list[ExpertModules], list[
         if match is None:
             others.append(module)
             continue
-        name = f"{match['block']}.experts"
-        members = blocks.setdefault(name, ExpertModules(name)).roles.setdefault(
+        members = blocks.setdefault(f"{match['block']}.experts", {}).setdefault(
             _ROLES[match["projection"]], {}
         )
         if members and (number is None or None in members or number in members):
             other = members.get(number) or next(iter(members.values()))
             raise QmoeError(f"{module.name} and {other.name} hold the same projection; expected only one")
         members[number] = module
-    return list(blocks.values()), others
+    return blocks, others
 
 
 def _is_stacked(module: Module) -> bool:
@@ -73,13 +65,13 @@ def _codes(module: Module) -> RawTensor:
     return codes
 
 
-def _is_k_major(experts: ExpertModules) -> bool:
+def _is_k_major(block: Block) -> bool:
     """Whether stacked experts are [E, K, N].
 
     One tensor cannot tell, as it may be square, but the pair can. Stored [E, 2I, H] and [E, H, I], gate/up's
     last axis is at most down's middle one, packed or not. Stored [E, H, 2I] and [E, I, H], it is longer.
     """
-    gate_up, down = (experts.roles.get(role, {}).get(None) for role in ("gate_up", "down"))
+    gate_up, down = (block.get(role, {}).get(None) for role in ("gate_up", "down"))
     if gate_up is None or down is None or gate_up.separator != "_":
         return False
     return len(_codes(gate_up).shape) == 3 and _codes(gate_up).shape[2] > _codes(down).shape[1]
@@ -96,20 +88,16 @@ def unstack(module: Module, k_major: bool = False) -> list[Module]:
             return part
         raise QmoeError(f"{part.name}: expected a first axis of length {count}, found {part}")
 
-    return [
-        Module(
-            module.name, {key: share(part, number) for key, part in module.parts.items()}, module.separator
-        )
-        for number in range(count)
-    ]
+    shares = ({key: share(part, number) for key, part in module.parts.items()} for number in range(count))
+    return [Module(module.name, parts, module.separator) for parts in shares]
 
 
-def describe_experts(experts: ExpertModules, describe: Describe, config: Config) -> StoredExperts:
+def describe_experts(name: str, block: Block, describe: Describe, config: Config) -> StoredExperts:
     """One block's experts, checked to be complete and of matching shapes."""
-    config, k_major = text_config(config), _is_k_major(experts)
+    config, k_major = text_config(config), _is_k_major(block)
     roles = {
         role: dict(enumerate(unstack(members[None], k_major))) if None in members else members
-        for role, members in experts.roles.items()
+        for role, members in block.items()
     }
     declared = [config[key] for key in EXPERT_COUNTS if isinstance(config.get(key), int)]
     count = declared[0] if declared else max(len(members) for members in roles.values())
@@ -119,9 +107,9 @@ def describe_experts(experts: ExpertModules, describe: Describe, config: Config)
         matrices = [describe(module) for module in modules]
         for part, rows in _row_ranges(role, matrices[0], family_of(config).interleaved).items():
             if part in projections:
-                raise QmoeError(f"{experts.name} has its {part} projection both fused and separate")
-            projections[part] = _projection(experts.name, f"{part}_proj", modules, matrices, rows)
-    return _assemble(experts.name, projections)
+                raise QmoeError(f"{name} has its {part} projection both fused and separate")
+            projections[part] = _projection(name, f"{part}_proj", modules, matrices, rows)
+    return _assemble(name, projections)
 
 
 def _in_order(members: dict, count: int) -> list[Module]:
@@ -155,10 +143,8 @@ def _projection(
     bias: StoredTensor | None = None
     if any("bias" in module.parts for module in modules):
         parts = [expect(m.require("bias"), FLOAT_DTYPES, first.shape[:1])[as_slice(rows)] for m in modules]
-        shape = (len(parts), len(rows))
-        bias = DerivedTensor(
-            f"{name}.bias", shape, parts[0].dtype, lambda: torch.stack([p.read() for p in parts])
-        )
+        shape, dtype = (len(parts), len(rows)), parts[0].dtype
+        bias = DerivedTensor(f"{name}.bias", shape, dtype, lambda: torch.stack([p.read() for p in parts]))
     return StoredProjection(name, weights, bias, stored_as=modules[0].name)
 
 

@@ -1,15 +1,15 @@
 """Checkpoints on the Hugging Face hub. Only the files that the model needs are fetched."""
 
 import glob
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from qmoe_kernels import QmoeError
+from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.folder import SINGLE_FILE, current_index, merge_headers, read_index, shard_names
 from qmoe_plugin.checkpoint.headers import Header, meta_tensor
 from qmoe_plugin.checkpoint.raw import RawTensor
@@ -78,16 +78,5 @@ class HubRepository:
                     raise
         return Path(folder)
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except QmoeError:
-            raise
-        except (
-            Exception
-        ) as error:  # The client passes on its HTTP library's errors, which have no other base.
-            cause = " ".join(str(error).split())
-            raise QmoeError(
-                f"{self._repo_id} is not a folder, and could not be fetched from the hub: {cause}"
-            ) from error
+    def _explained(self) -> AbstractContextManager[None]:
+        return explained(f"{self._repo_id} is not a folder, and could not be fetched from the hub")

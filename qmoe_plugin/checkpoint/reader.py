@@ -100,7 +100,7 @@ def _describe(folder: Path | None, config: Config, header: Header) -> Checkpoint
     modules, split_weights = split_fused_qkv(modules, dialect, config)
     weights, tensors = restored_weights | split_weights, {}
     blocks, modules = split_experts(modules)
-    experts = {block.name: describe_experts(block, dialect.describe_expert, config) for block in blocks}
+    experts = {name: describe_experts(name, x, dialect.describe_expert, config) for name, x in blocks.items()}
     for module in modules:
         others = module.parts
         if dialect.holds_matrix(module):

@@ -86,6 +86,6 @@ def values_of(weight: QuantizedTensor, dtype: torch.dtype = torch.float32) -> Te
 
 def read_values(stored: StoredTensor) -> Tensor:
     """Read a tensor, and refuse to pass NaN on."""
-    if (values := stored.read()).isnan().any():
+    if (values := stored.read()).is_floating_point() and values.isnan().any():
         raise QmoeError(f"{stored.name} holds NaN; the weights are damaged")
     return values

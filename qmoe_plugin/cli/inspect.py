@@ -47,16 +47,8 @@ def _show(summary: "Summary") -> None:
 
     if summary.dialect:
         say(f"{summary.model}: {summary.model_type}, {summary.dialect} format", "bold")
-        table = Table(box=None, pad_edge=False)
-        for heading in (
-            "modules",
-            "count",
-            "scheme",
-            "activations",
-            "bits",
-            "memory",
-            f"kernel ({summary.device})",
-        ):
+        table, kernel = Table(box=None, pad_edge=False), f"kernel ({summary.device})"
+        for heading in ("modules", "count", "scheme", "activations", "bits", "memory", kernel):
             justify = "right" if heading in ("count", "bits", "memory") else "left"
             table.add_column(heading, justify=justify, overflow="fold")  # type: ignore[arg-type]
         for group in summary.groups:

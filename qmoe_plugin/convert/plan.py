@@ -50,7 +50,7 @@ class Options:
 
 
 def planned_weights(writer: Writer) -> list[PlannedWeight]:
-    return [cast(PlannedWeight, weight) for _, weight in writer.linear_layers()]
+    return [cast(PlannedWeight, weight) for weight in writer.contents.matrices()]
 
 
 def _fusion_key(weight: StoredWeight) -> tuple[str, int]:
@@ -85,7 +85,7 @@ class Planner:
         device, dtype = torch.device(options.device), self._writer.dtype
         self._rounding = Rounding(device, dtype, kind.fp8_scale_dtype or dtype, options.search)
         fused = defaultdict(list)
-        for _, weight in self._writer.linear_layers():
+        for weight in checkpoint.matrices():
             fused[_fusion_key(weight)].append(weight)
         self._fused = {name: Fused(weights) for name, weights in fused.items()}
 

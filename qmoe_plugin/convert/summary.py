@@ -42,12 +42,6 @@ def summarize(recipe: Recipe | None, writer: Writer, out: Path, notes: list[str]
                 continue
             changes.setdefault(change, []).append(weight.name)
     changed = [f"{len(names)} matrices, such as {names[0]}: {change}" for change, names in changes.items()]
-    return Converted(
-        writer.name,
-        sum(path.stat().st_size for path in out.rglob("*") if path.is_file()),
-        8
-        * sum(tensor.nbytes for tensor in read_headers(out).tensors.values())
-        / writer.contents.parameter_count,
-        dict(counts.most_common()),
-        notes + changed,
-    )
+    nbytes = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    bits = 8 * sum(x.nbytes for x in read_headers(out).tensors.values()) / writer.contents.parameter_count
+    return Converted(writer.name, nbytes, bits, dict(counts.most_common()), notes + changed)

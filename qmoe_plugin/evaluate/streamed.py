@@ -1,6 +1,6 @@
 """Running a model in float32 with one matrix in memory at a time. Each is read when its turn comes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -60,7 +60,9 @@ class StreamedModel:
 
     def project(self, stored: StoredWeight, inputs: Inputs) -> Tensor:
         """[tokens, N]."""
-        return F.linear(inputs.rows, self.matrix(stored)) if len(inputs.rows) else no_outputs(stored, inputs)
+        if not len(inputs.rows):
+            return inputs.rows.new_empty(0, stored.shape[0])
+        return F.linear(inputs.rows, self.matrix(stored))
 
     def look_up(self, stored: StoredWeight, ids: Tensor) -> Tensor:
         """[tokens] -> [tokens, K]."""
@@ -80,16 +82,13 @@ class StreamedModel:
         outputs = self.apply(stored, self._last[1]).unflatten(0, x.shape[:-1])
         return outputs if bias is None else outputs + bias.detach()
 
-    def _embedding(self, stored: StoredWeight, ids: Tensor) -> Tensor:
-        return self.look_up(stored, ids.flatten()).unflatten(0, ids.shape)
-
     # What `build_model` asks for:
 
     def linear(self, stored: StoredWeight, bias: Tensor | None, dtype: torch.dtype) -> nn.Module:
         return _Call(partial(self._linear, stored, bias), self.device)
 
     def embedding(self, stored: StoredWeight, padding_idx: int | None, dtype: torch.dtype) -> nn.Module:
-        return _Call(partial(self._embedding, stored), self.device)
+        return _Call(lambda ids: self.look_up(stored, ids.flatten()).unflatten(0, ids.shape), self.device)
 
     def other(self, stored: StoredWeight, dtype: torch.dtype) -> None:
         return None
@@ -97,10 +96,6 @@ class StreamedModel:
     def experts(self, stored: StoredExperts, activation: Activation, weight_on_input: bool) -> nn.Module:
         self.routed[stored.name] = RoutedExperts(self, stored, activation, weight_on_input)
         return _Call(self.routed[stored.name], self.device)
-
-
-def no_outputs(stored: StoredWeight, inputs: Inputs) -> Tensor:
-    return inputs.rows.new_empty(0, stored.shape[0])
 
 
 class _Call(nn.Module):
@@ -137,8 +132,9 @@ class RoutedExperts:
 
     def expert(self, number: int, inputs: Inputs) -> Tensor:
         """One expert's outputs, before the router's weights."""
-        inward: Sequence[StoredProjection | None] = (self.stored.gate, self.stored.up)
-        projected = torch.cat([self._project(part, number, inputs) for part in inward if part], -1)
+        projected = torch.cat(
+            [self._project(part, number, inputs) for part in self.stored.projections[:-1]], -1
+        )
         return self._project(self.stored.down, number, Inputs(self.activation(projected), inputs.shares))
 
     def _project(self, projection: StoredProjection, number: int, inputs: Inputs) -> Tensor:

@@ -40,19 +40,13 @@ def read_windows(path: Path, checkpoint: Checkpoint, limit: int) -> Windows:
 
     A model with no tokenizer, such as a random one for tests, takes a built-in sample as bytes.
     """
-    text, config, folder = (
-        _read_text(path, limit * _LONGEST_TOKEN),
-        text_config(checkpoint.config),
-        checkpoint.folder,
-    )
+    text = _read_text(path, limit * _LONGEST_TOKEN)
+    config, folder = text_config(checkpoint.config), checkpoint.folder
     as_bytes = not folder or not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
     if as_bytes and path not in (CALIBRATION_SAMPLE, EVALUATION_SAMPLE):
         raise QmoeError(f"{folder} has no tokenizer, so it cannot be run on {path}")
-    start, ids = (
-        ([], [byte % config.get("vocab_size", 256) for byte in text.encode()])
-        if as_bytes
-        else _encode(text, folder)
-    )
+    size = config.get("vocab_size", 256)
+    start, ids = ([], [byte % size for byte in text.encode()]) if as_bytes else _encode(text, folder)
     ids = ids[:limit]
     if len(ids) < 2:
         raise QmoeError(f"{path} is too short: it has {len(ids)} token{'s' * (not ids)}")

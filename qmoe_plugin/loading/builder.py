@@ -121,7 +121,7 @@ class Builder:
             return QuantExperts(banks, len(stored.down.weights), activation, weight_on_input)
 
     def _banks(self, stored: StoredExperts, members: Sequence[int], share: range) -> list[ExpertBank]:
-        inward = [projection for projection in (stored.gate, stored.up) if projection is not None]
+        inward = stored.projections[:-1]
         loaded = [self._expert(inward, stored.down, number, share) for number in members]
         rows = torch.stack([torch.as_tensor(chosen) for chosen, _ in loaded])
         projections = [

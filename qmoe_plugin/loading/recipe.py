@@ -67,9 +67,8 @@ class Recipe:
         """`resolve`, without the modules that the recipe leaves to the general rules."""
         names = list(modules)
         by_role = {Role.PROJECTION: self.default, Role.EMBEDDING: self.embeddings}
-        return {name: scheme for name in names if (scheme := by_role.get(role_of(name)))} | self.matched(
-            names
-        )
+        general = {name: scheme for name in names if (scheme := by_role.get(role_of(name)))}
+        return general | self.matched(names)
 
     def matched(self, modules: Iterable[str]) -> dict[str, Scheme]:
         """`resolve`, for only the modules that a pattern takes."""

@@ -152,9 +152,8 @@ def _forget_ties(model: nn.Module, placement: Placement, made: dict[str, nn.Modu
     """Keep `tie_weights` away from weights that are no longer parameters, or that differ on disk."""
     for pair in getattr(model, "all_tied_weights_keys", {}).items():
         target, source = (slot.removesuffix(".weight") for slot in pair)
-        if made.keys() & {target, source} or placement.weights.get(target) is not placement.weights.get(
-            source
-        ):
+        apart = placement.weights.get(target) is not placement.weights.get(source)
+        if apart or made.keys() & {target, source}:
             for module in model.modules():
                 if isinstance(module, PreTrainedModel):
                     module._tied_weights_keys, module.all_tied_weights_keys = None, {}

@@ -109,7 +109,7 @@ def contents_of(model: PreTrainedModel) -> Contents:
 
     visit("", model)
     rest = checkpoint_from_tensors(config, floats)
-    weights = rest.weights | weights
+    weights = {**rest.weights, **weights}
     if any(name.endswith("lm_head") for name in weights):
         config["tie_word_embeddings"] = False
     unused = unused_of(model)

@@ -62,10 +62,8 @@ class QuantizedLayers:
         if stored.name in self._embeddings:
             layer = ModelLinear.tied_to(self._embeddings[stored.name], bias)
         else:
-            weight = builder.weight(stored)
-            layer = ModelLinear.from_quantized(
-                weight, bias, quantize_activations=builder.quantize_activations
-            )
+            weight, allowed = builder.weight(stored), builder.quantize_activations
+            layer = ModelLinear.from_quantized(weight, bias, quantize_activations=allowed)
         # An empty buffer follows the module through `to`.
         layer.register_buffer("_dtype_marker", torch.empty(0, dtype=dtype, device=builder.device), False)
         return layer

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import qmoe_plugin as qmoe
-from qmoe_plugin.checkpoint.writers.mlx_models import with_older_keys
+from qmoe_plugin.checkpoint.writers.mlx import with_older_keys
 from tests.checkpoint.folders import under
 from tests.tiny import FAMILIES, write_tiny
 from tests.tiny.families import float_model, save_tokenizer

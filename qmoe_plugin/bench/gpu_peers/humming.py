@@ -58,10 +58,8 @@ def humming(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
             modules.append(module)
 
         def bind(module: Any, batch: Batch, top_k: int) -> Stage:
-            pairs, tuning = (
-                batch.index.numel(),
-                get_heuristics_config(module.humming_config, gemm_type="indexed"),
-            )
+            pairs = batch.index.numel()
+            tuning = get_heuristics_config(module.humming_config, gemm_type="indexed")
             height = next(config["block_shape"][0] for low, high, config in tuning if low < pairs <= high)
             settings = {
                 "compute_config": json.dumps({"gemm_type": "indexed"}),

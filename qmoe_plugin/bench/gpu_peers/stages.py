@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qmoe_kernels import Activation
+from qmoe_kernels import Activation, QuantizedTensor, Scheme, quantize
 from qmoe_kernels.codes import E4M3_MAX
-from qmoe_plugin.bench.layer import DTYPE, Batch, Call, Layer
+from qmoe_plugin.bench.layer import DTYPE, Batch, Call, Contender, Layer
 
 Ready = Callable[[Batch], Call]
+Weights = tuple[QuantizedTensor, QuantizedTensor]
 Stage = Callable[[Tensor], Tensor]
 
 
@@ -80,3 +81,10 @@ def around(layer: Layer, batch: Batch, order: Tensor, first: Stage, second: Stag
         return compiled(_weigh)(second(inner), places, batch.weights, layer.down_bias, batch.index)
 
     return call
+
+
+def on_our_codes(name: str, layer: Layer, scheme: Scheme, load: Callable[[Weights], Ready]) -> Contender:
+    """For a library that takes qmoe's codes and scales. `load` is given a new copy of all experts."""
+    gate_up, down = quantize(layer.gate_up, scheme), quantize(layer.down, scheme)
+    real, size = (gate_up.dequantize(), down.dequantize()), size_of(layer, gate_up.codes, down.codes)
+    return Contender(name, *real, lambda: load((gate_up[layer.source], down[layer.source])), size)

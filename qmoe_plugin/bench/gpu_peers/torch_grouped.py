@@ -5,9 +5,18 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from qmoe_kernels import Scheme, quantize
+from qmoe_kernels import Scheme
 from qmoe_kernels.schemes import FP8_CHANNEL, Element
-from qmoe_plugin.bench.gpu_peers.stages import Ready, around, compiled, expand, size_of, to_fp8
+from qmoe_plugin.bench.gpu_peers.stages import (
+    Ready,
+    Weights,
+    around,
+    compiled,
+    expand,
+    on_our_codes,
+    size_of,
+    to_fp8,
+)
 from qmoe_plugin.bench.layer import DTYPE, Batch, Call, Contender, Layer
 
 
@@ -38,11 +47,8 @@ def torch_bfloat16(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
 def torch_fp8(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
     if scheme.element is not Element.E4M3:
         return
-    gate_up, down = quantize(layer.gate_up, FP8_CHANNEL), quantize(layer.down, FP8_CHANNEL)
 
-    def load() -> Ready:
-        weights = gate_up[layer.source], down[layer.source]
-
+    def load(weights: Weights) -> Ready:
         def multiply(rows: Tensor, which: int, ends: Tensor) -> Tensor:
             (codes, scale), w = compiled(to_fp8)(rows), weights[which]
             assert w.row_scale is not None
@@ -52,10 +58,4 @@ def torch_fp8(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
 
         return _sorted_layer(layer, multiply)
 
-    yield Contender(
-        "torch grouped fp8",
-        gate_up.dequantize(),
-        down.dequantize(),
-        load,
-        size_of(layer, gate_up.codes, down.codes),
-    )
+    yield on_our_codes("torch grouped fp8", layer, FP8_CHANNEL, load)

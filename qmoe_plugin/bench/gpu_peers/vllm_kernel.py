@@ -12,9 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qmoe_kernels import QuantizedTensor, Scheme, quantize
+from qmoe_kernels import QuantizedTensor, Scheme
 from qmoe_kernels.schemes import FP8_BLOCK
-from qmoe_plugin.bench.gpu_peers.stages import Ready, around, compiled, padded_groups, size_of, to_fp8
+from qmoe_plugin.bench.gpu_peers.stages import (
+    Ready,
+    Weights,
+    around,
+    compiled,
+    on_our_codes,
+    padded_groups,
+    to_fp8,
+)
 from qmoe_plugin.bench.gpu_peers.vllm_files import define_functions
 from qmoe_plugin.bench.layer import DTYPE, Batch, Call, Contender, Layer
 
@@ -89,11 +97,8 @@ def vllm_kernel(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
     if scheme != FP8_BLOCK:
         return
     vllm = _functions(layer.device)
-    gate_up, down = quantize(layer.gate_up, scheme), quantize(layer.down, scheme)
 
-    def load() -> Ready:
-        weights = gate_up[layer.source], down[layer.source]
-
+    def load(weights: Weights) -> Ready:
         def ready(batch: Batch) -> Call:
             tiles = _tiles(layer, len(batch.x))
             routing = _routing(layer, batch.index, tiles["BLOCK_SIZE_M"])
@@ -122,5 +127,4 @@ def vllm_kernel(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
 
         return ready
 
-    size = size_of(layer, gate_up.codes, down.codes)
-    yield Contender("vllm kernel", gate_up.dequantize(), down.dequantize(), load, size)
+    yield on_our_codes("vllm kernel", layer, scheme, load)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qmoe_kernels import CLAMPED_SWIGLU, SWIGLU, Scheme, quantize
+from qmoe_kernels import CLAMPED_SWIGLU, SWIGLU, Scheme
 from qmoe_kernels.schemes import FP8_BLOCK, FP8_CHANNEL, MXFP4, Element
-from qmoe_plugin.bench.gpu_peers.stages import Ready, expand, size_of
+from qmoe_plugin.bench.gpu_peers.stages import Ready, Weights, expand, on_our_codes, size_of
 from qmoe_plugin.bench.layer import Contender, Layer
 
 
@@ -32,10 +32,9 @@ def vllm_triton(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
     from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
-    gate_up, down, blocks = quantize(layer.gate_up, scheme), quantize(layer.down, scheme), scheme == FP8_BLOCK
+    blocks = scheme == FP8_BLOCK
 
-    def load() -> Ready:
-        weights = gate_up[layer.source], down[layer.source]
+    def load(weights: Weights) -> Ready:
         config = fp8_w8a8_moe_quant_config(
             *(w.scale if w.row_scale is None else w.row_scale[..., None] for w in weights),
             w1_bias=layer.gate_up_bias,
@@ -48,13 +47,7 @@ def vllm_triton(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
         run = functools.partial(fused_experts, quant_config=config, **_keywords(layer))
         return lambda batch: functools.partial(run, batch.x, *codes, batch.weights, batch.index)
 
-    yield Contender(
-        "vllm triton",
-        gate_up.dequantize(),
-        down.dequantize(),
-        load,
-        size_of(layer, gate_up.codes, down.codes),
-    )
+    yield on_our_codes("vllm triton", layer, scheme, load)
 
 
 def vllm_marlin(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
@@ -86,11 +79,8 @@ def vllm_marlin(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
             for parts in zip(*found, strict=True)
         ]
 
-    (gate_up, *first), (down, *second), activation = (
-        prepare(layer.gate_up),
-        prepare(layer.down),
-        layer.shape.activation,
-    )
+    (gate_up, *first), (down, *second) = prepare(layer.gate_up), prepare(layer.down)
+    activation = layer.shape.activation
     clamped = ApplyMoEActivationConfig(activation.limit, activation.alpha, activation.up_offset)
     biases = [
         None if bias is None else torch.stack([*map(marlin_permute_bias, bias)])

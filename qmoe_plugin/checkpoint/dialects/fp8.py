@@ -11,14 +11,9 @@ from qmoe_kernels.schemes import FP8_CHANNEL, FP8_TENSOR, MXFP4, MXFP8, NVFP4, f
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint.config import Config
 from qmoe_plugin.checkpoint.dialects.base import Dialect
-from qmoe_plugin.checkpoint.dialects.minifloat import (
-    FP4_DTYPES,
-    minifloat_matrix,
-    optional_factor,
-    unblocked_fp8,
-)
+from qmoe_plugin.checkpoint.dialects.minifloat import FP4_DTYPES, minifloat_matrix, unblocked_fp8
 from qmoe_plugin.checkpoint.dialects.settings import BlockSize, by_module, parse_settings
-from qmoe_plugin.checkpoint.matrix import E8M0_DTYPES, StoredMatrix
+from qmoe_plugin.checkpoint.matrix import E8M0_DTYPES, Factor, StoredMatrix
 from qmoe_plugin.checkpoint.modules import Module, expect
 from qmoe_plugin.checkpoint.raw import RawTensor
 
@@ -68,9 +63,9 @@ class Fp8(Dialect):
             codes,
             scale,
             self._divides,
-            row_scale=optional_factor(module.require("weight_scale_2") if scheme == NVFP4 else None),
+            row_scale=Factor(module.require("weight_scale_2")) if scheme == NVFP4 else None,
             input_scheme=self._input_scheme(scheme, input_scale is not None),
-            input_scale=optional_factor(input_scale),
+            input_scale=input_scale and Factor(input_scale),
         )
 
     def _scheme(self, codes: RawTensor, scale: RawTensor, block: Scheme | None) -> Scheme:

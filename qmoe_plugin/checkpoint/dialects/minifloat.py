@@ -29,7 +29,3 @@ def minifloat_matrix(
 def unblocked_fp8(scale: RawTensor) -> Scheme:
     """Per tensor or per channel, whichever the scale is."""
     return FP8_TENSOR if scale.layout.numel() == 1 else FP8_CHANNEL
-
-
-def optional_factor(values: RawTensor | None) -> Factor | None:
-    return None if values is None else Factor(values)

@@ -43,10 +43,8 @@ class Mlx(MlxModel):
         self._entries = {name: _scheme(entry) for name, entry in settings.items() if isinstance(entry, dict)}
 
     def quantized(self, module: Module) -> StoredMatrix:
-        codes, scale = (
-            module.matrix("weight", torch.uint32),
-            module.matrix("scales", torch.uint8, *FLOAT_DTYPES),
-        )
+        codes = module.matrix("weight", torch.uint32)
+        scale = module.matrix("scales", torch.uint8, *FLOAT_DTYPES)
         scheme = self._entries.get(codes.name.removesuffix(".weight")) or self._infer(module, codes, scale)
         amax = module.find("global_scale") if scheme == NVFP4 else None
         return StoredMatrix(

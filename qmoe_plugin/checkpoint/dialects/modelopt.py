@@ -9,9 +9,9 @@ from qmoe_kernels import QmoeError, Scheme
 from qmoe_kernels.schemes import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, MXFP8, NVFP4, fp8_block
 from qmoe_plugin.checkpoint.config import Config
 from qmoe_plugin.checkpoint.dialects.base import Dialect
-from qmoe_plugin.checkpoint.dialects.minifloat import minifloat_matrix, optional_factor, unblocked_fp8
+from qmoe_plugin.checkpoint.dialects.minifloat import minifloat_matrix, unblocked_fp8
 from qmoe_plugin.checkpoint.dialects.settings import GroupSize, parse_settings, refuse_unsupported
-from qmoe_plugin.checkpoint.matrix import E8M0_DTYPES, StoredMatrix
+from qmoe_plugin.checkpoint.matrix import E8M0_DTYPES, Factor, StoredMatrix
 from qmoe_plugin.checkpoint.modules import Module
 from qmoe_plugin.checkpoint.raw import RawTensor
 
@@ -46,10 +46,8 @@ class ModelOpt(Dialect):
         self._layers = {_without_prefix(name): _schemes(layer) for name, layer in layers.items()}
 
     def quantized(self, module: Module) -> StoredMatrix:
-        codes, scale = (
-            module.matrix("weight", torch.float8_e4m3fn, torch.uint8),
-            module.require("weight_scale"),
-        )
+        codes = module.matrix("weight", torch.float8_e4m3fn, torch.uint8)
+        scale = module.require("weight_scale")
         declared, input_scheme = self._declared(module.name)
         input_scale, scheme = module.find("input_scale"), _stored_scheme(codes, scale, declared)
         if len(scale.shape) == 4:
@@ -61,9 +59,9 @@ class ModelOpt(Dialect):
             scheme,
             codes,
             scale,
-            row_scale=optional_factor(module.require("weight_scale_2") if scheme == NVFP4 else None),
+            row_scale=Factor(module.require("weight_scale_2")) if scheme == NVFP4 else None,
             input_scheme=input_scheme,
-            input_scale=optional_factor(input_scale),
+            input_scale=input_scale and Factor(input_scale),
         )
 
     def _declared(self, module: str) -> tuple[Scheme | None, Scheme | None]:

@@ -74,11 +74,9 @@ class Writer(ABC):
 
     def refusal(self, weight: StoredWeight) -> str | None:
         """Why the format cannot hold this quantized weight, if it cannot."""
-        return (
-            "it has no act-order"
-            if weight.act_order
-            else self.scheme_refusal(weight) or self.module_refusal(weight)
-        )
+        if weight.act_order:
+            return "it has no act-order"
+        return self.scheme_refusal(weight) or self.module_refusal(weight)
 
     def check(self) -> None:
         """Refuse, from headers alone, what the format cannot hold."""
@@ -104,7 +102,8 @@ class Writer(ABC):
     def pieces(self) -> list[Piece]:
         """Everything to write, layer by layer."""
         pieces = [self._matrix(name, weight) for name, weight in self.contents.weights.items()]
-        pieces += [self._tensor(name, tensor) for name, tensor in self.contents.tensors.items()]
+        for name, tensor in self.contents.tensors.items():
+            pieces.append(Piece(name, tensor_nbytes(tensor), partial(self._tensor, name, tensor)))
         pieces += [piece for part in self.contents.projections() for piece in self._projection(part)]
         return sorted(pieces, key=lambda piece: natural_order(piece.name))
 
@@ -139,8 +138,8 @@ class Writer(ABC):
     def _matrix(self, name: str, weight: StoredWeight) -> Piece:
         return Piece(name, weight.nbytes, lambda: under(name, self._encode(weight)))
 
-    def _tensor(self, name: str, tensor: StoredTensor) -> Piece:
-        return Piece(name, tensor_nbytes(tensor), lambda: {name: read_values(tensor)})
+    def _tensor(self, name: str, tensor: StoredTensor) -> dict[str, Tensor]:
+        return {name: read_values(tensor)}
 
     def _projection(self, projection: StoredProjection) -> Iterator[Piece]:
         names = [self.expert_name(projection, number) for number in range(len(projection.weights))]

@@ -85,9 +85,8 @@ def plan_shards(pieces: list[Piece], shard_bytes: int) -> dict[str, list[Piece]]
             shards[-1].append(piece)
             room -= piece.nbytes
         for number, shard in enumerate(shards, 1):
-            files[f"{stem}{f'-{number:05}-of-{len(shards):05}' if len(shards) > 1 else ''}.safetensors"] = (
-                shard
-            )
+            numbering = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+            files[f"{stem}{numbering}.safetensors"] = shard
     return files
 
 

@@ -106,11 +106,8 @@ class HostPlatform(CpuPlatform):
         """`LLM.generate` drops the scheduler's message, and leaves only an empty output."""
         from vllm.v1.engine.llm_engine import LLMEngine
 
-        if (
-            (engine := calling(LLMEngine))
-            and (board := Board.of(engine.vllm_config))
-            and board.is_incomplete()
-        ):
+        engine = calling(LLMEngine)
+        if engine and (board := Board.of(engine.vllm_config)) and board.is_incomplete():
             raise QmoeError(INCOMPLETE)
 
     @classmethod

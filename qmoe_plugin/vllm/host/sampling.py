@@ -19,10 +19,8 @@ def gumbel_sample_cpu(
 ) -> Tensor:
     """The sampler has applied the temperature already, and the noise is always float64."""
     requests = expanded_idx_mapping.numpy()
-    greedy, seeds = (
-        torch.from_numpy(temperature.numpy()[requests] == 0),
-        torch.from_numpy(seeds.numpy()[requests]),
-    )
+    greedy = torch.from_numpy(temperature.numpy()[requests] == 0)
+    seeds = torch.from_numpy(seeds.numpy()[requests])
     return host_ops.sample(logits, greedy, seeds, positions)
 
 

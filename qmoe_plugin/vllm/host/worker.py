@@ -87,10 +87,8 @@ class HostWorker(Worker):
             return size
         if (share := self.cache_config.gpu_memory_utilization) is not None:
             total = min(filter(None, (psutil.virtual_memory().total, get_cgroup_memory_limit())))
-            allowed, used = (
-                int(share * total) // self._local_ranks,
-                int(current_platform.get_current_memory_usage()),
-            )
+            allowed = int(share * total) // self._local_ranks
+            used = int(current_platform.get_current_memory_usage())
             if allowed <= used:
                 raise QmoeError(
                     f"--gpu-memory-utilization {share} allows this worker {format_gib(allowed)} GiB, and "

@@ -55,9 +55,8 @@ def match_experts(
 def _check_experts(layer: Any, stored: StoredExperts) -> None:
     moe = layer.moe_config
     inward = moe.intermediate_size, moe.hidden_dim_unpadded
-    for projection, shape in ((stored.gate, inward), (stored.up, inward), (stored.down, inward[::-1])):
-        if projection is None:
-            continue
+    for projection in stored.projections:
+        shape = inward[::-1] if projection is stored.down else inward
         if len(projection.weights) != layer.global_num_experts:
             raise QmoeError(
                 f"{projection.name}: expected {layer.global_num_experts} experts, "

@@ -50,12 +50,8 @@ class ModelWeights:
     """Loads checkpoints into one model: the first, and any that replace it while the engine runs."""
 
     def __init__(self, model: Any, vllm_config: Any, model_config: Any, device: torch.device) -> None:
-        self.model, self.vllm_config, self.model_config, self.device = (
-            model,
-            vllm_config,
-            model_config,
-            device,
-        )
+        self.model, self.device = model, device
+        self.vllm_config, self.model_config = vllm_config, model_config
         self.slots = find_slots(model.named_modules())
         self.experts = [
             m for m in model.modules() if isinstance(getattr(m, "quant_method", None), QmoeMoEMethod)
