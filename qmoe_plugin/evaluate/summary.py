@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ import torch
 from qmoe_kernels import QmoeError, Scheme, pack, quantize
 from qmoe_plugin.checkpoint.reader import Checkpoint, open_checkpoint
 from qmoe_plugin.checkpoint.stored import StoredWeight
-from qmoe_plugin.models.fit import match_with_model
+from qmoe_plugin.models.fit import match_with_model, pattern_of
 
 
 @dataclass(frozen=True)
@@ -67,10 +66,7 @@ def _bits(nbytes: int, parameters: int) -> float:
 def _groups(checkpoint: Checkpoint, device: torch.device) -> Iterator[Group]:
     alike: dict[tuple, list[StoredWeight]] = defaultdict(list)
     for weight in checkpoint.matrices():
-        pattern, is_routed = (
-            re.sub(r"(?<=\.)\d+(?=\.|$)", "*", weight.name),
-            weight.name not in checkpoint.weights,
-        )
+        pattern, is_routed = pattern_of(weight.name), weight.name not in checkpoint.weights
         alike[pattern, weight.shape, weight.scheme, weight.input_scheme, is_routed].append(weight)
     for (pattern, shape, scheme, inputs, is_routed), members in sorted(alike.items(), key=lambda x: x[0][0]):
         nbytes = sum(weight.nbytes for weight in members)

@@ -10,7 +10,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from qmoe_kernels import QmoeError
-from qmoe_plugin.checkpoint.config import explained
+from qmoe_plugin.checkpoint.config import MAX_SIZE, check_count, explained
 from qmoe_plugin.checkpoint.reader import Checkpoint
 
 
@@ -20,18 +20,39 @@ class UnknownFamily(QmoeError):
 
 def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> PreTrainedModel:
     """No code that comes with the checkpoint is run."""
-    config, dtype = _read_config(checkpoint), dtype or checkpoint.dtype
+    config = _read_config(checkpoint)
     with explained("transformers cannot build the model in config.json"):
-        named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
-        # mlx-lm keeps a multimodal config, but only the language model's tensors.
-        if hasattr(config, "vision_config") and not any(re.search("vis(ion|ual)", x) for x in checkpoint.raw):
-            named, config = None, config.get_text_config()
-        with torch.device("meta"):
-            if named is not None and hasattr(named, "_from_config"):
-                return named._from_config(config, dtype=dtype)
-            if type(config) in AutoModelForCausalLM._model_mapping:
-                return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    raise UnknownFamily(f"transformers has no language model for `model_type` {config.model_type!r}")
+        model = _build(checkpoint, config, dtype or checkpoint.dtype)
+    _check_settings(model)
+    return model
+
+
+def _check_settings(model: PreTrainedModel) -> None:
+    """Settings that may be null or zero where nothing uses them, and that a model first reads as it runs."""
+    config = model.config.get_text_config()
+    if "chunked_attention" in (getattr(config, "layer_types", None) or ()):
+        check_count("in config.json, `attention_chunk_size`", config.attention_chunk_size, 1, MAX_SIZE)
+    for router in (module for module in model.modules() if hasattr(module, "topk_group")):
+        groups, experts = router.num_group, router.num_experts
+        if getattr(router, "topk_method", None) == "greedy" or (config.model_type, groups) == ("axk2", None):
+            continue
+        check_count("in config.json, `n_group`", groups, 1, experts)
+        check_count("in config.json, `topk_group`", router.topk_group, 1, groups)
+        if experts % groups:
+            raise QmoeError(f"in config.json, `n_group` must divide the {experts} experts, found {groups}")
+
+
+def _build(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    # mlx-lm keeps a multimodal config, but only the language model's tensors.
+    if hasattr(config, "vision_config") and not any(re.search("vis(ion|ual)", x) for x in checkpoint.raw):
+        named, config = None, config.get_text_config()
+    with torch.device("meta"):
+        if named is not None and hasattr(named, "_from_config"):
+            return named._from_config(config, dtype=dtype)
+        if type(config) not in AutoModelForCausalLM._model_mapping:
+            raise UnknownFamily(f"transformers has no language model for `model_type` {config.model_type!r}")
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
 def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:

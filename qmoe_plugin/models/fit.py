@@ -1,11 +1,15 @@
 """Whether a checkpoint's tensors are those that its config describes. This imports without transformers."""
 
 import importlib.util
+import re
+from collections import defaultdict
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint
 
 _LISTED = 6
+_NEEDED = ("q_proj", "k_proj", "o_proj", "up_proj", "down_proj")
+"""No block does without just one of these. Some have no gate, or use their keys as values."""
 
 
 def check_fit(problems: list[str]) -> None:
@@ -15,13 +19,13 @@ def check_fit(problems: list[str]) -> None:
 
 
 def match_with_model(checkpoint: Checkpoint, must_run: bool = True) -> tuple[list[str], list[str]]:
-    """How the tensors differ from what the config describes; or else a note that this cannot be told.
+    """How the tensors differ from what the config describes; or, with a note, from layer to layer.
 
-    Unless it `must_run`, a model that `from_pretrained` does not support is one that cannot be told.
+    Unless it `must_run`, a model that `from_pretrained` does not support counts as unknown.
     """
     unchecked = "tensors were not matched with a model"
     if importlib.util.find_spec("transformers") is None:
-        return [], [f"{unchecked}: transformers is not installed"]
+        return _gaps(checkpoint), [f"{unchecked}: transformers is not installed"]
     from qmoe_plugin.models.empty import UnknownFamily, empty_model
     from qmoe_plugin.models.placement import place
 
@@ -32,4 +36,24 @@ def match_with_model(checkpoint: Checkpoint, must_run: bool = True) -> tuple[lis
     except QmoeError as error:
         if not isinstance(error, UnknownFamily) and (must_run or model is None):
             raise
-        return [], [f"{unchecked}: {error}"]  # vLLM may still know it.
+        return _gaps(checkpoint), [f"{unchecked}: {error}"]  # vLLM may still know it.
+
+
+def _gaps(checkpoint: Checkpoint) -> list[str]:
+    """The projections whose absence is all that sets a block apart from the same block of another layer."""
+    blocks: dict[str, set[str]] = defaultdict(set)
+    for name in checkpoint.weights:
+        block, _, projection = name.rpartition(".")
+        blocks[block].add(projection)
+    kinds = {(pattern_of(block), frozenset(held)) for block, held in blocks.items()}
+    return [
+        f"{block}.{projection}.weight is missing"
+        for block, held in blocks.items()
+        for projection in _NEEDED
+        if projection not in held and (pattern_of(block), frozenset(held | {projection})) in kinds
+    ]
+
+
+def pattern_of(name: str) -> str:
+    """The name with `*` for each number of a layer or an expert."""
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)

@@ -13,6 +13,7 @@ from qmoe_plugin.convert.job import convert
 from qmoe_plugin.evaluate.quality import compare
 from qmoe_plugin.evaluate.summary import summarize
 from tests.convert.folders import config_in
+from tests.transformers.outputs import assert_matches
 
 
 @pytest.mark.parametrize(
@@ -45,6 +46,31 @@ def test_a_bad_config(key, value, cause, source, out, tmp_path):
         with pytest.raises(QmoeError) as caught:
             enter(folder)
         assert str(caught.value) == problem
+
+
+@pytest.mark.parametrize("value", [0, None])
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [("deepseek_v3", "n_group"), ("deepseek_v3", "topk_group"), ("llama4", "attention_chunk_size")],
+)
+def test_a_setting_that_the_model_needs_only_as_it_runs(family, key, value, tiny, tmp_path):
+    folder = shutil.copytree(tiny(family), tmp_path / "bad")
+    (folder / "config.json").write_text(json.dumps(config_in(folder) | {key: value}))
+    with pytest.raises(QmoeError, match=f"`{key}` must be a whole number from 1 to .*, found {value}$"):
+        qmoe.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mixtral", {"n_group": 0, "topk_group": None}),
+        ("llama4", {"attention_chunk_size": None, "layer_types": None}),
+    ],
+)
+def test_such_a_setting_is_free_where_nothing_uses_it(family, settings, tiny, tmp_path):
+    folder = shutil.copytree(tiny(family), tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(config_in(folder) | settings))
+    assert_matches(qmoe.from_pretrained(folder, dtype="float32"), folder)
 
 
 @pytest.mark.parametrize(

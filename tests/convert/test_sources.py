@@ -101,6 +101,22 @@ def test_a_model_that_only_other_engines_run_is_converted_with_a_note(config, co
     assert "not matched with a model" in convert(copy, out, "mxfp4").notes[0]
 
 
+@pytest.mark.parametrize("dropped", ["1.self_attn.o_proj", "0.self_attn.q_proj", "1.mlp.experts.2.up_proj"])
+def test_such_a_model_is_refused_if_one_layer_lacks_a_projection(dropped, source, copy, out):
+    save_file({k: x for k, x in tensors_in(source).items() if dropped not in k}, copy / "model.safetensors")
+    edit_config(copy, model_type="novel")
+    with pytest.raises(QmoeError, match=f"{dropped}.* is missing"):
+        convert(copy, out, "mxfp4")
+
+
+def test_its_layers_may_share_keys_and_values(source, copy, out):
+    shared = ("1.self_attn.k_proj", "1.self_attn.v_proj")
+    kept = {name: x for name, x in tensors_in(source).items() if not any(part in name for part in shared)}
+    save_file(kept, copy / "model.safetensors")
+    edit_config(copy, model_type="novel")
+    assert "not matched with a model" in convert(copy, out, "mxfp4").notes[0]
+
+
 def test_a_table_that_older_transformers_saved_is_carried(source, copy, out):
     save_file(tensors_in(source) | {"model.position_ids": torch.arange(8)[None]}, copy / "model.safetensors")
     convert(copy, out, "mxfp4")
