@@ -202,6 +202,19 @@ def test_a_multimodal_config_without_its_vision_tower_gives_the_language_model(e
     assert_matches(qmoe.from_pretrained(folder), folder)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_without_a_dtype_in_the_config_the_norms_decide(dtype, edited):
+    folder = edited(
+        "mixtral", "float", lambda x: {k: v.to(dtype) for k, v in x.items()}, dtype=None, torch_dtype=None
+    )
+    assert qmoe.from_pretrained(folder).dtype == dtype
+
+
+def test_the_tensors_decide_whether_a_checkpoint_takes_a_recipe(edited):
+    folder = edited("mixtral", "float", lambda x: x, quantization_config={"quant_method": "fp8"})
+    assert isinstance(qmoe.from_pretrained(folder, "int4-g64").model.layers[0].self_attn.q_proj, QuantLinear)
+
+
 @pytest.mark.parametrize(
     ("dialect", "options", "cause"),
     [
