@@ -1,5 +1,6 @@
 """`quantize_model`."""
 
+import math
 import os
 from contextlib import suppress
 from functools import partial
@@ -7,14 +8,13 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
+from huggingface_hub import constants
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.utils import cached_file
 
 from qmoe_kernels import QmoeError, Scheme
 from qmoe_layers import WeightModule, check_model
 from qmoe_plugin.checkpoint import checkpoint_from_tensors, open_checkpoint
-from qmoe_plugin.checkpoint.config import CONFIG
 from qmoe_plugin.loading.builder import Builder
 from qmoe_plugin.loading.recipe import Recipe, load_recipe
 from qmoe_plugin.models.build import is_replaced, swap_layers
@@ -88,13 +88,27 @@ def _changing(model: nn.Module, placement: Placement, builder: Builder) -> dict[
 
 def _recover_unused(model: PreTrainedModel) -> None:
     """Read what transformers left out on loading, if the checkpoint is on this machine and qmoe reads it."""
-    revision, found = getattr(model.config, "_commit_hash", None), None
-    with suppress(OSError, ValueError):
-        config = cached_file(model.name_or_path, CONFIG, revision=revision, local_files_only=True)
-        checkpoint = open_checkpoint(Path(config).parent)
-        found = checkpoint, place(checkpoint, model).unused
+    folder, found = Path(model.name_or_path), []
+    snapshots = Path(constants.HF_HUB_CACHE, "--".join(["models", *folder.parts]), "snapshots")
+    for candidate in [folder] if model.name_or_path and folder.is_dir() else sorted(snapshots.glob("*")):
+        with suppress(OSError, ValueError):
+            checkpoint = open_checkpoint(candidate)
+            found.append((checkpoint, place(checkpoint, model)))
+    if len(found) > 1:  # transformers keeps no record of the revision that it loaded.
+        found.sort(key=lambda pair: _distance(model, pair[1]))
     if found:
-        model._qmoe_unused = read_unused(*found)
+        model._qmoe_unused = read_unused(found[0][0], found[0][1].unused)
+
+
+def _distance(model: nn.Module, placement: Placement) -> float:
+    """How far the model is from a checkpoint, by its small tensors and each matrix's first row."""
+    if placement.problems:
+        return math.inf
+    state = model.state_dict()
+    pairs = [(state[name], stored.read()) for name, stored in placement.tensors.items()]
+    for name, weight in placement.weights.items():
+        pairs.append((state[f"{name}.weight"][:1], weight.read(range(1)).dequantize()))
+    return sum(float((ours.cpu().float() - theirs.float()).square().sum()) for ours, theirs in pairs)
 
 
 def _check(model: nn.Module) -> None:

@@ -7,6 +7,7 @@ import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -163,6 +164,23 @@ def test_unused_tensors_are_saved_too(dialect, load, with_unused, tmp_path):
     model.save_pretrained(folder)
     torch.testing.assert_close(unused_in(folder), before, rtol=0, atol=0)
     assert qmoe.from_pretrained(folder).config.num_nextn_predict_layers == 1
+
+
+@pytest.mark.parametrize("main_is_cached", [True, False])
+def test_they_come_from_the_revision_that_was_loaded(main_is_cached, with_unused, tmp_path, monkeypatch):
+    folder, cache = with_unused("float"), tmp_path / "hub" / "models--someone--tiny"
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache.parent))
+    loaded = shutil.copytree(folder, cache / "snapshots" / ("b" * 40))
+    if main_is_cached:
+        main = shutil.copytree(folder, cache / "snapshots" / ("a" * 40))
+        save_file({name: 2 * x for name, x in tensors_in(folder).items()}, main / "model.safetensors")
+        (cache / "refs").mkdir()
+        (cache / "refs" / "main").write_text(main.name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        "someone/tiny", revision=loaded.name, local_files_only=True
+    )
+    qmoe.quantize_model(model, "nvfp4").save_pretrained(tmp_path / "out")
+    torch.testing.assert_close(unused_in(tmp_path / "out"), unused_in(folder), rtol=0, atol=0)
 
 
 def test_mlx_does_not_round_a_prediction_heads_norms(tiny, tmp_path):
