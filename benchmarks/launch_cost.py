@@ -3,6 +3,7 @@
 python -m benchmarks.launch_cost
 """
 
+import ctypes
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,7 @@ from tests.gpu.stub_driver import stub_driver
 
 FORMATS = ("int4-g64 x bfloat16", "fp8-block x fp8-block-1x128")
 ROUNDS, CALLS = 200, 20
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 @triton.jit
@@ -49,6 +51,9 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    # The tensors are on the CPU. As torch's allocator does on a GPU, malloc must keep what is freed.
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     with stub_driver() as launched, torch.inference_mode():
         work, counts = calls(), {}
         for name, call in work.items():

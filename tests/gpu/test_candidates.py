@@ -73,8 +73,12 @@ def test_experts(scheme):
 
 
 @hopper
-@pytest.mark.parametrize("activation", [CLAMPED_SWIGLU, Activation("relu2", gated=False)], ids=["gated", "plain"])
-@pytest.mark.parametrize(("scheme", "tile"), [("int4-g64", (128, 256)), ("mxfp4", (64, 128)), ("int8-g64", (64, 128))])
+@pytest.mark.parametrize(
+    "activation", [CLAMPED_SWIGLU, Activation("relu2", gated=False)], ids=["gated", "plain"]
+)
+@pytest.mark.parametrize(
+    ("scheme", "tile"), [("int4-g64", (128, 256)), ("mxfp4", (64, 128)), ("int8-g64", (64, 128))]
+)
 def test_persistent_blocks_take_many_tiles(scheme, tile, activation, few_processors):
     projected = 144 * (1 + activation.gated)
     weights = weight(scheme, 3, projected, 144), weight(scheme, 3, 144, 144)
@@ -88,14 +92,18 @@ def test_persistent_blocks_take_many_tiles(scheme, tile, activation, few_process
             activation=activation,
             **{name: bias.to(DEVICE) for name, bias in biases.items()},
         )
-    assert_near(found, moe(x, *weights, index, shares, activation=activation, **biases))
+    assert_near(found, moe(x, *weights, index, shares, activation, **biases))
 
 
 @hopper
 @pytest.mark.parametrize("intermediate", [256, 144])
 def test_quantizing_in_the_epilogue_gives_the_codes_of_a_separate_pass(intermediate, few_processors):
     weights = weight("fp8-block", 2, 2 * intermediate, 400), weight("fp8-block", 2, 400, intermediate)
-    x, (index, shares), bias = torch.randn(70, 400).bfloat16(), routing(70, 2, 2), torch.randn(2, 2 * intermediate)
+    x, (index, shares), bias = (
+        torch.randn(70, 400).bfloat16(),
+        routing(70, 2, 2),
+        torch.randn(2, 2 * intermediate),
+    )
     arguments = x.to(DEVICE), *map(packed, weights), index.to(DEVICE), shares.to(DEVICE)
 
     def layer(tiling):
@@ -122,7 +130,9 @@ def test_an_index_out_of_range_is_an_error_on_every_op(bad):
     w, x, ids = packed(weight("int4-g64", 3, 16, 16)), torch.randn(2, 16), torch.tensor([0, bad])
     calls = {
         "a token id": lambda: embedding(ids * 4, w[0]),
-        "an expert id": lambda: fused_moe(x, w, w, ids[:, None], x[:, :1], activation=Activation(gated=False)),
+        "an expert id": lambda: fused_moe(
+            x, w, w, ids[:, None], x[:, :1], activation=Activation(gated=False)
+        ),
         "expert id is": lambda: grouped_matmul(x, w, torch.tensor([0, 1, 2]), ids),
         "offsets are": lambda: grouped_matmul(x, w, ids, ids[:1]),
         "id is out": lambda: gather_matmul(x[None], w, None, ids),

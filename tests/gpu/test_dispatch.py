@@ -117,10 +117,22 @@ def test_a_kernel_that_does_not_fit_runs_with_fewer_stages():
     assert tried == [4, 3, 2]
 
 
-LAYERS = {"qwen3-30b": (128, 8, 2048, 768), "deepseek-v3": (256, 8, 7168, 2048), "gpt-oss": (32, 4, 2880, 2880)}
+LAYERS = {
+    "qwen3-30b": (128, 8, 2048, 768),
+    "deepseek-v3": (256, 8, 7168, 2048),
+    "gpt-oss": (32, 4, 2880, 2880),
+}
 LINEARS = {
     "qwen3-30b": [(5120, 2048), (4096, 2048), (512, 2048), (2048, 4096), (128, 2048), (151936, 2048)],
-    "deepseek-v3": [(1536, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (7168, 2048), (256, 7168)],
+    "deepseek-v3": [
+        (1536, 7168),
+        (576, 7168),
+        (24576, 1536),
+        (32768, 512),
+        (7168, 16384),
+        (7168, 2048),
+        (256, 7168),
+    ],
     "gpt-oss": [(5120, 2880), (512, 2880), (2880, 4096), (201088, 2880)],
 }
 FORMATS = ["int4-g64 x bfloat16", "mxfp4 x bfloat16", "fp8-block x fp8-block-1x128"]
@@ -141,7 +153,10 @@ def test_a_linear_layer_keeps_half_of_an_h100_busy(model, name):
         for tokens in EDGES:
             x = torch.empty(tokens, width, dtype=torch.bfloat16)
             ((grid, _),) = products(launches(partial(matmul, x, weight), H100))
-            assert grid[0] * grid[1] >= min(66, rows // 64 * (width // 128) * -(-tokens // 16)), (rows, tokens)
+            assert grid[0] * grid[1] >= min(66, rows // 64 * (width // 128) * -(-tokens // 16)), (
+                rows,
+                tokens,
+            )
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -162,7 +177,10 @@ def test_a_rank_expects_its_share_of_the_pairs():
     x, *routing = inputs(128, 2048, 8)
 
     def heights(**options):
-        return {plan.rows for _, plan in products(launches(partial(fused_moe, x, *weights, *routing, **options), H100))}
+        return {
+            plan.rows
+            for _, plan in products(launches(partial(fused_moe, x, *weights, *routing, **options), H100))
+        }
 
     assert (heights(), heights(layer_experts=128)) == ({64}, {16})
 
@@ -171,4 +189,6 @@ def test_fp8_prefill_is_persistent_and_quantizes_in_its_epilogue():
     recorded = layer_launches(NAMED[FORMATS[2]], *LAYERS["qwen3-30b"], 4096)
     names = [each.kernel.__name__ for each in recorded]
     assert names == ["_sort", "_list_slots", "_quantize", "product", "product", "_add_up"]
-    assert [(grid, plan.persistent, plan.channels) for grid, plan in products(recorded)] == [((132, 1), True, 256)] * 2
+    assert [(grid, plan.persistent, plan.channels) for grid, plan in products(recorded)] == [
+        ((132, 1), True, 256)
+    ] * 2

@@ -21,7 +21,7 @@ MUTATIONS = {
     "e2m1 gather": ("nvfp4", paired.decode_e2m1, "0x1084", "0x1080"),
     "e4m3 sign": ("mxfp8", paired._e4m3_floats, "0x8000", "0"),
     "zero point": ("int3-g32-zp", paired.read, "(-1.0 / W.gain)", "(1.0 / W.gain)"),
-    "thread order": ("int2-g32", paired._load_field, "permute(0, 2, 1)", "permute(0, 1, 2)"),
+    "thread order": ("int2-g32", paired._by_column, "permute(0, 2, 1)", "permute(0, 1, 2)"),
     "column mask": ("int4-g32", plain.load_codes, "< a.width", "< a.width - 8"),
     "store mask": ("int4-g32", kernel._store, "columns < out.width", "columns < out.width - 8"),
     "gate rows": ("int4-g32", kernel._channels, "place // 8 % 2 * width", "place % 2 * width"),

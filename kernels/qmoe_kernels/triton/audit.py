@@ -81,7 +81,9 @@ def _every_candidate(prefix: str, problem: Problem, call: Callable[[], object]) 
 def _layer_workloads(sample: Sample, thorough: bool) -> Workloads:
     """Unless `thorough`, only gate and up are in the sample's format, so that samples share the rest."""
     gate_up = blank_weight(sample, (EXPERTS, 2 * INTERMEDIATE, HIDDEN))
-    down = blank_weight(sample if thorough else Sample("int4-g64", dtype=sample.dtype), (EXPERTS, HIDDEN, INTERMEDIATE))
+    down = blank_weight(
+        sample if thorough else Sample("int4-g64", dtype=sample.dtype), (EXPERTS, HIDDEN, INTERMEDIATE)
+    )
     empty = partial(torch.empty, dtype=sample.dtype)
 
     def layer(tokens: int, **extras: object) -> None:

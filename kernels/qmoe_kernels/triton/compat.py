@@ -1,6 +1,7 @@
 """Every use of Triton's private names. They are the same from Triton 3.6 to 3.8."""
 
 import ast
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -11,23 +12,31 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 _HOOKS = triton.knobs.runtime
 
+Starter = Callable[[tuple[int, ...], tuple[Any, ...]], None]
+
 
 def current_device() -> int:
     return driver.active.get_current_device()
 
 
-def specialization(kernel: Any, device: int, arguments: list[Any]) -> list[Any]:
+def specialization(kernel: Any, device: int, arguments: tuple[Any, ...]) -> list[Any]:
     """What Triton compiles apart for: each argument's type, alignment, and value if that is constant."""
     return kernel.device_caches[device][-1](*arguments)[1]
 
 
-def start(compiled: Any, grid: tuple[int, ...], device: int, arguments: list[Any]) -> None:
-    """Launch a compiled kernel on the device's current stream. A profiler's hooks take the longer way."""
-    grid, stream = (*grid, 1, 1)[:3], driver.active.get_current_stream(device)
-    if getattr(_HOOKS.launch_enter_hook, "calls", _HOOKS.launch_enter_hook):
-        compiled[grid](*arguments, stream=stream)
-    else:
-        compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
+def starter(compiled: Any, device: int) -> Starter:
+    """Launches a compiled kernel on the device's current stream. A profiler's hooks take the longer way."""
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    current_stream = driver.active.get_current_stream
+
+    def start(grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
+        grid, hook = (*grid, 1, 1)[:3], _HOOKS.launch_enter_hook
+        if getattr(hook, "calls", hook):
+            compiled[grid](*arguments, stream=current_stream(device))
+        else:
+            run(*grid, current_stream(device), function, metadata, None, None, None, *arguments)
+
+    return start
 
 
 def _bind(kernel: Any, arguments: list[Any], options: dict[str, Any], target: GPUTarget) -> tuple[Any, ...]:

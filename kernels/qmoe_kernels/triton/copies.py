@@ -4,31 +4,53 @@ The engine sees a matrix as bands of eight rows, and a gated one as pairs of a b
 So a tile arrives in the order that `kernel._channels` gives, and rows past the edge are zeros.
 """
 
+import functools
+from typing import Any, NamedTuple
+
 import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from qmoe_kernels.triton.kernel import Plan
-from qmoe_kernels.triton.launch import device_function
+from qmoe_kernels.triton.launch import INTERPRETED, device_function
 from qmoe_kernels.triton.operands import Operand
 from qmoe_kernels.triton.paired import BAND
 
 _BAND: int = BAND.value
 
 
+class _Address(NamedTuple):
+    """All that a launch asks of a descriptor's tensor. Unlike the tensor, it keeps no memory alive."""
+
+    pointer: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.pointer
+
+
+def _describe(base: Any, size: int, row: int, width: int, plan: Plan) -> TensorDescriptor:
+    """`size` counts the items of all matrices, and `row` those of a row, or of a band if they are paired."""
+    paired, bands, halves = base.dtype == torch.int32, width // _BAND, plan.channels // plan.columns
+    band = row if paired else _BAND * row
+    shape = [size // (bands * halves * band), bands, halves]
+    strides, box = [bands * halves * band, band, bands * band], [1, plan.columns // _BAND, halves]
+    if paired:
+        # In the paired layout, a band's step is one run.
+        return TensorDescriptor(base, [*shape, band], [*strides, 1], [*box, _BAND * 4 * plan.w.bits])
+    return TensorDescriptor(base, [*shape, _BAND, row], [*strides, row, 1], [*box, _BAND, plan.w.depth])
+
+
+_remembered = functools.lru_cache(4096)(_describe)
+
+
 def descriptor(w: Operand, width: int, plan: Plan) -> TensorDescriptor:
     """For contiguous matrices that give `width` columns of the result, a multiple of eight."""
-    codes, bands, halves = w.codes, width // _BAND, plan.channels // plan.columns
-    band = codes.stride(-4) if codes.dtype == torch.int32 else _BAND * w.width
-    shape = [codes.numel() // (bands * halves * band), bands, halves]
-    strides, box = [bands * halves * band, band, bands * band], [1, plan.columns // _BAND, halves]
-    if codes.dtype == torch.int32:
-        # In the paired layout, a band's step is one run.
-        return TensorDescriptor(codes, [*shape, band], [*strides, 1], [*box, _BAND * codes.shape[-1]])
-    fp8 = codes.view(torch.float8_e4m3fn)
-    return TensorDescriptor(
-        fp8, [*shape, _BAND, w.width], [*strides, w.width, 1], [*box, _BAND, plan.w.depth]
-    )
+    codes = w.codes
+    dtype, row = (torch.float8_e4m3fn, w.width) if plan.w.as_fp8 else (torch.int32, codes.stride(-4))
+    if INTERPRETED:
+        return _describe(codes.view(dtype), codes.numel(), row, width, plan)
+    return _remembered(_Address(codes.data_ptr(), dtype), codes.numel(), row, width, plan)
 
 
 @device_function

@@ -4,6 +4,7 @@ A reader gives one step of a tile's rows as codes and scales. A kernel of its ow
 ahead of time with the same functions.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,8 @@ from qmoe_kernels.triton.intrinsics import await_inputs, convert, divide
 from qmoe_kernels.triton.launch import aligned, cdiv, device_function, launch, target_of
 from qmoe_kernels.triton.layout import plain_operand
 from qmoe_kernels.triton.numbers import Numbers, load_floats, load_integers, numbers
-from qmoe_kernels.triton.operands import Operand, plain_format
+from qmoe_kernels.triton.operands import Format, Operand, plain_format
+from qmoe_kernels.triton.target import Target
 
 _ROWS, _DEPTH = 4, 512
 
@@ -165,11 +167,16 @@ def float_input(x: Tensor, static: Tensor | None = None, shares: Tensor | None =
     return Input(rows, None if static is None else aligned(static), numbers(shares))
 
 
+@functools.cache
+def _formats(scheme: Scheme, width: int, target: Target) -> tuple[Format, Format]:
+    return plain_format(FLOAT, width, target, depth=_DEPTH), plain_format(scheme, width, target)
+
+
 def quantize(x: Input, scheme: Scheme, count: int, ids: Tensor | None = None, top_k: int = 1) -> Operand:
     """`count` rows of codes, with their block scales and outer scales as far as the scheme has them."""
     source, width = x.rows.codes, x.rows.width
-    target = target_of(source.device)
-    wanted = plain_format(scheme, width, target)
+    device = source.device
+    given, wanted = _formats(scheme, width, target_of(device))
     covered, scales = count, None
     if scheme.scale_code is ScaleCode.FLOAT:
         scales = source.new_empty(scheme.grid(count, width), dtype=torch.float32)
@@ -181,14 +188,9 @@ def quantize(x: Input, scheme: Scheme, count: int, ids: Tensor | None = None, to
         scales,
         source.new_empty(count, dtype=torch.float32) if wanted.has_outer else None,
     )
-    blocks = cdiv(covered, _ROWS)
-    launch(
-        _quantize,
-        (blocks, min(cdiv(width, _DEPTH), cdiv(2 * target.processors, blocks))),
-        source.device,
-        *(x, out, numbers(ids), count, 1 if x.static is None else x.static.numel(), top_k),
-        *(plain_format(FLOAT, width, target, depth=_DEPTH), wanted, _ROWS),
-    )
+    blocks, matrices = cdiv(covered, _ROWS), 1 if x.static is None else x.static.numel()
+    grid = blocks, min(cdiv(width, _DEPTH), cdiv(2 * given.target.processors, blocks))
+    launch(_quantize, grid, device, x, out, numbers(ids), count, matrices, top_k, given, wanted, _ROWS)
     return out
 
 

@@ -1,5 +1,6 @@
 """The main loop that every matmul runs."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,7 +62,7 @@ class Plan(Parameters):
     warps: int = 4
     stages: int = 3
 
-    @property
+    @functools.cached_property
     def target(self) -> Target:
         return self.w.target
 
@@ -80,7 +81,7 @@ class Plan(Parameters):
     def gated(self) -> bool:
         return self.gate is not None and self.gate.gated
 
-    @property
+    @functools.cached_property
     def columns(self) -> int:
         """The width of a tile of the result."""
         return self.channels // 2 if self.gated else self.channels
@@ -117,7 +118,7 @@ def _place(block: tl.tensor, slots: tl.tensor, tiles: tl.tensor, P: tl.constexpr
     if P.rows <= 32:
         slot, index = block // tiles, block % tiles
     else:
-        band, within = block // (SLOTS_TOGETHER * tiles), block % (SLOTS_TOGETHER * tiles)
+        band, within = block // (tiles * SLOTS_TOGETHER), block % (tiles * SLOTS_TOGETHER)
         height = tl.minimum(slots - band * SLOTS_TOGETHER, SLOTS_TOGETHER)
         slot, index = band * SLOTS_TOGETHER + within % height, within // height
     return slot, index

@@ -67,7 +67,7 @@ class Launch(NamedTuple):
 
 _assumed: ContextVar[Target | None] = ContextVar("assumed", default=None)
 _recorded: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
-_compiled: dict[tuple[Any, ...], Any] = {}
+_starters: dict[tuple[Any, ...], compat.Starter] = {}
 
 
 @contextlib.contextmanager
@@ -134,14 +134,20 @@ def _compile_and_run(start: Callable[..., Any], arguments: list[Any], options: d
 
 
 def _run(
-    kernel: Any, grid: tuple[int, ...], index: int, arguments: list[Any], options: dict[str, Any]
+    kernel: Any,
+    grid: tuple[int, ...],
+    index: int,
+    arguments: tuple[Any, ...],
+    options: dict[str, Any],
+    target: Target,
 ) -> None:
     """Triton's own launch reads its settings and looks over the kernel's globals each time. This does not."""
     key = id(kernel), index, *options.values(), *compat.specialization(kernel, index, arguments)
-    if (compiled := _compiled.get(key)) is None:
-        _compiled[key] = _compile_and_run(kernel[grid], arguments, options)
+    if (start := _starters.get(key)) is None:
+        compiled = _compile_and_run(kernel[grid], for_compiler(arguments, target), options)
+        _starters[key] = compat.starter(compiled, index)
     else:
-        compat.start(compiled, grid, index, arguments)
+        start(grid, arguments)
 
 
 def _interpret(
@@ -176,7 +182,7 @@ def launch(
     elif INTERPRETED:
         _interpret(kernel, grid, arguments, options)
     elif device.index in (None, current := compat.current_device()):
-        _run(kernel, grid, current, for_compiler(arguments, target), options)
+        _run(kernel, grid, current, arguments, options, target)
     else:
         with torch.cuda.device(device):
-            _run(kernel, grid, device.index, for_compiler(arguments, target), options)
+            _run(kernel, grid, device.index, arguments, options, target)

@@ -5,6 +5,7 @@ codes and scales each become int32 [..., bands of 8 rows, steps, 8, words], so t
 runs and moves on by a constant. Bands and steps are filled up with zero codes.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -186,10 +187,16 @@ def pack(weight: QuantizedTensor, spec: WeightSpec) -> list[Tensor]:
     return [tensor.contiguous() for tensor in (codes, scale, *outer) if tensor is not None]
 
 
+@functools.cache
+def _parts(key: str) -> tuple[bool, bool]:
+    """Whether scales follow the codes, and whether outer scales come next."""
+    spec = WeightSpec.decode(key)
+    return spec.scheme.scale_code is not ScaleCode.NONE, has_outer(spec)
+
+
 def _tensors(weight: PackedWeight) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    spec, tensors = weight.spec, weight.tensors
-    scales = None if spec.scheme.scale_code is ScaleCode.NONE else tensors[1]
-    return tensors[0], scales, tensors[1 + (scales is not None)] if has_outer(spec) else None
+    (scaled, outer), tensors = _parts(weight.key), weight.operands
+    return tensors[0], tensors[1] if scaled else None, tensors[1 + scaled] if outer else None
 
 
 def unpack(weight: PackedWeight) -> QuantizedTensor:
@@ -229,12 +236,19 @@ def plain_operand(codes: Tensor, scales: Tensor | None = None, outer: Tensor | N
     )
 
 
-def operand(weight: PackedWeight) -> Operand:
-    """A packed weight of shape [N, K] or [E, N, K]."""
-    codes, scales, outer = _tensors(weight)
+def _sizes(weight: PackedWeight) -> tuple[int, ...]:
+    codes, scales, _ = _tensors(weight)
     if is_plain(weight.spec):
-        return plain_operand(codes, scales, outer)
+        return plain_operand(codes, scales)[3:]
     bands, steps = codes.shape[-4:-2]
     scale_bands, scale_steps = (0, 0) if scales is None else scales.shape[-4:-2]
-    strides = (bands * steps, steps, 1, scale_bands * scale_steps, scale_steps)
-    return Operand(codes, scales, outer, weight.spec.shape[-1], *strides)
+    return weight.spec.shape[-1], bands * steps, steps, 1, scale_bands * scale_steps, scale_steps, 0
+
+
+_known_sizes: dict[str, tuple[int, ...]] = {}
+
+
+def operand(weight: PackedWeight) -> Operand:
+    """A packed weight of shape [N, K] or [E, N, K]. Its width and strides follow from its key."""
+    sizes = _known_sizes.get(weight.key) or _known_sizes.setdefault(weight.key, _sizes(weight))
+    return Operand._make(_tensors(weight) + sizes)

@@ -13,7 +13,7 @@ class Parameters:
     """A dataclass that a kernel takes as one constant. No field may have a name that `str` has."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Target(Parameters):
     """`name` is as in "sm90" or "gfx942". `shared_memory` is the most that one block may use, in bytes."""
 
