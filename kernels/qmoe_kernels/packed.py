@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qmoe_kernels.backend import default_backend, get_backend
+from qmoe_kernels.compat import write_count
 from qmoe_kernels.schemes import Element, ScaleCode, Scheme, Shift
 from qmoe_kernels.tensor import QuantizedTensor
 
@@ -227,10 +228,7 @@ _packed_copies = WeakIdKeyDictionary()
 def _pack_once(loose: PackedWeight) -> PackedWeight:
     """The copy is kept for as long as the codes live."""
     codes, spec = loose.operands[0], loose.spec
-    places = [
-        (part.data_ptr(), part.stride(), 0 if part.is_inference() else part._version)
-        for part in loose.operands
-    ]
+    places = [(part.data_ptr(), part.stride(), write_count(part)) for part in loose.operands]
     state = default_backend(loose.device), loose.key, places
     if (known := _packed_copies.get(codes)) is not None and known[0] == state:
         return known[1]

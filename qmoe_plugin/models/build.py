@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from qmoe_kernels import Activation
+from qmoe_kernels.compat import unsaved_buffers
 from qmoe_plugin.checkpoint.config import explained, read_json
 from qmoe_plugin.checkpoint.reader import Checkpoint
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredWeight, read_values, values_of
+from qmoe_plugin.models import compat
 from qmoe_plugin.models.empty import empty_model
 from qmoe_plugin.models.experts import (
     activation_of,
@@ -83,7 +85,7 @@ def build_model(
 
 
 def _keep_in_float32(model: PreTrainedModel) -> None:
-    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(model.config.dtype)]
+    patterns = [pattern.replace("*", ".*") for pattern in compat.kept_in_float32(model)]
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
             tensor.data = tensor.data.float()
@@ -92,12 +94,10 @@ def _keep_in_float32(model: PreTrainedModel) -> None:
 def _compute_buffers(model: PreTrainedModel, device: torch.device) -> None:
     """Buffers that are never saved, such as rotary frequencies, as transformers initializes them."""
     for module in model.modules():
-        unsaved = [
-            name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None
-        ]
+        unsaved = unsaved_buffers(module)
         for name in unsaved:
             setattr(module, name, torch.empty_like(getattr(module, name), device=device))
-        module._is_hf_initialized = not unsaved
+        compat.mark_initialized(module, not unsaved)
     model.initialize_weights()
 
 
@@ -126,7 +126,7 @@ def swap_layers(
         if is_replaced(old):
             model.set_submodule(name, layer)
         else:
-            del old._parameters["weight"]
+            del old.weight
             graft(old, ExternalLookup if isinstance(old, nn.Embedding) else DecodedWeight).lookup = layer
         if weights_its_input(old):
             graft(model.get_submodule(name.rpartition(".")[0]), RoutedLlama4)
@@ -156,5 +156,5 @@ def _forget_ties(model: nn.Module, placement: Placement, made: dict[str, nn.Modu
         if apart or made.keys() & {target, source}:
             for module in model.modules():
                 if isinstance(module, PreTrainedModel):
-                    module._tied_weights_keys, module.all_tied_weights_keys = None, {}
+                    compat.forget_ties(module)
             return

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint.config import MAX_SIZE, check_count, explained
 from qmoe_plugin.checkpoint.reader import Checkpoint
+from qmoe_plugin.models import compat
 
 
 class UnknownFamily(QmoeError):
@@ -48,11 +49,9 @@ def _build(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype)
     if hasattr(config, "vision_config") and not any(re.search("vis(ion|ual)", x) for x in checkpoint.raw):
         named, config = None, config.get_text_config()
     with torch.device("meta"):
-        if named is not None and hasattr(named, "_from_config"):
-            return named._from_config(config, dtype=dtype)
-        if type(config) not in AutoModelForCausalLM._model_mapping:
+        if (model := compat.from_config(named, config, dtype)) is None:
             raise UnknownFamily(f"transformers has no language model for `model_type` {config.model_type!r}")
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        return model
 
 
 def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:

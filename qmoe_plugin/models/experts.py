@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from qmoe_kernels import Activation, Nonlinearity, QmoeError
+from qmoe_kernels.compat import own_parameters
 from qmoe_plugin.checkpoint.stored import StoredExperts, read_values, values_of
+from qmoe_plugin.models import compat
 
 
 def is_experts(module: nn.Module) -> bool:
-    down = module._parameters.get("down_proj")
+    down = own_parameters(module).get("down_proj")
     return down is not None and down.ndim == 3
 
 
@@ -73,7 +75,7 @@ def _apply(experts: nn.Module, gate: Tensor, up: Tensor) -> Tensor:
     if weights_its_input(experts):
         return experts.act_fn(gate) * up  # type: ignore[operator]
     joined = torch.stack([gate, up], dim=0 if experts.is_concatenated else 1).view(1, -1)
-    return experts._apply_gate(joined)[0]  # type: ignore[operator]
+    return compat.apply_gate(experts, joined)[0]
 
 
 def _numbers(module: nn.Module, *names: str) -> list[float]:

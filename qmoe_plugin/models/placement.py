@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from qmoe_kernels.compat import own_parameters
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint.reader import Checkpoint
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredTensor, StoredWeight
 from qmoe_plugin.checkpoint.unused import is_unused
+from qmoe_plugin.models import compat
 from qmoe_plugin.models.experts import activation_of, is_experts, size_of
 from qmoe_plugin.models.names import Names
 
@@ -52,7 +54,7 @@ class _Placer:
         self.slots = model.state_dict()
         self.unfilled = dict.fromkeys(self.slots)
         self.placement = Placement()
-        self._ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        self._ignored = compat.ignored_on_load(model)
 
     def _set_aside(self, name: str) -> None:
         """For what has no place in the model."""
@@ -98,7 +100,7 @@ class _Placer:
             self._set_aside(stored.name)
             return
         self.placement.experts[name] = stored
-        for parameter in module._parameters:
+        for parameter in own_parameters(module):
             self.unfilled.pop(f"{name}.{parameter}", None)
         found, wanted = (len(stored.down.weights), *stored.down.weights[0].shape), size_of(module)
         if found != wanted:

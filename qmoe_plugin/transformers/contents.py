@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qmoe_kernels import PackedWeight, QmoeError, QuantizedTensor
+from qmoe_kernels.compat import own_tensors, unsaved_buffers
 from qmoe_kernels.shards import take_rows
 from qmoe_layers import QuantEmbedding, QuantExperts, QuantLinear
 from qmoe_plugin.checkpoint import (
@@ -93,8 +94,8 @@ def contents_of(model: PreTrainedModel) -> Contents:
             stored = _experts(names.on_disk(prefix.rstrip(".")), module)
             experts[stored.name] = stored
             return
-        for key, tensor in (module._parameters | module._buffers).items():
-            if tensor is not None and key not in module._non_persistent_buffers_set and is_new(tensor):
+        for key, tensor in own_tensors(module).items():
+            if key not in unsaved_buffers(module) and is_new(tensor):
                 name = names.on_disk(prefix + key)
                 names.in_model(name, {prefix + key})  # Raises if loading would rearrange it.
                 floats[name] = tensor

@@ -5,23 +5,10 @@ from types import MethodType
 from torch import nn
 
 from qmoe_kernels import QmoeError
+from qmoe_kernels.compat import CALL_HOOKS, HOOK_STATE, bound_hooks, own_tensors
 
-_CALL_HOOKS = (
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-    "_backward_pre_hooks",
-    "_backward_hooks",
-)
-_STATE_HOOKS = (
-    "_state_dict_pre_hooks",
-    "_state_dict_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
 _ACCELERATE = ("forward", "_old_forward", "_hf_hook")
+"""What accelerate sets on a hooked layer. Only this file uses its private names."""
 _QUANTIZED = {"weight", "bias"} | {
     f"{role}_proj{suffix}" for role in ("gate_up", "up", "down") for suffix in ("", "_bias")
 }
@@ -31,17 +18,9 @@ def check_attachments(name: str, layer: nn.Module, replaced: bool) -> None:
     """Refuse a layer that would lose something. One that is not `replaced` only changes its class."""
     found = {"a `forward` of its own": _has_own_forward(layer)}
     if replaced:
-        tensors = [key for key, x in (layer._parameters | layer._buffers).items() if x is not None]
         children = [key for key, x in layer.named_children() if key != "act_fn" or _is_hooked(x)]
-        extras = [key for key in (*tensors, *children) if key not in _QUANTIZED]
-        found |= {
-            f"the added or hooked `{'`, `'.join(extras)}`": bool(extras),
-            "a state-dict hook": any(getattr(layer, key) for key in _STATE_HOOKS),
-            "a hook from `register_backward_hook`": bool(layer._get_backward_hooks()[1]),
-            "a hook on a parameter's gradient": any(
-                x._backward_hooks or x._post_accumulate_grad_hooks for x in layer.parameters()
-            ),
-        }
+        extras = [key for key in (*own_tensors(layer), *children) if key not in _QUANTIZED]
+        found |= {f"the added or hooked `{'`, `'.join(extras)}`": bool(extras)} | bound_hooks(layer)
     if lost := [what for what, present in found.items() if present]:
         raise QmoeError(
             f"{name} has {' and '.join(lost)}, which a quantized layer cannot keep; "
@@ -54,7 +33,7 @@ def move_hooks(old: nn.Module, new: nn.Module) -> None:
     if _is_hooked(old):  # Hooks keep their state on the layer.
         vars(new).update({k: x for k, x in vars(old).items() if k not in _QUANTIZED and not hasattr(new, k)})
     # The same dictionaries, so that each hook's handle still removes it.
-    vars(new).update({key: getattr(old, key) for key in (*_CALL_HOOKS, "_is_full_backward_hook")})
+    vars(new).update({key: getattr(old, key) for key in HOOK_STATE})
     placing = vars(old).get("_hf_hook")
     for key in _ACCELERATE:
         vars(new).pop(key, None)
@@ -66,9 +45,7 @@ def move_hooks(old: nn.Module, new: nn.Module) -> None:
 
 def _is_hooked(layer: nn.Module) -> bool:
     return (
-        any(getattr(layer, key) for key in _CALL_HOOKS)
-        or "_hf_hook" in vars(layer)
-        or _has_own_forward(layer)
+        any(getattr(layer, key) for key in CALL_HOOKS) or "_hf_hook" in vars(layer) or _has_own_forward(layer)
     )
 
 

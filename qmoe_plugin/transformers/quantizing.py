@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from qmoe_kernels import QmoeError, Scheme
+from qmoe_kernels.compat import own_parameters
 from qmoe_layers import WeightModule, check_model
 from qmoe_plugin.checkpoint import checkpoint_from_tensors, open_checkpoint
 from qmoe_plugin.loading.builder import Builder
@@ -54,7 +55,7 @@ def quantize_model(
     experts = {stored.down.stored_as: stored for stored in checkpoint.experts.values()}
     dtype = getattr(model, "dtype", None) or next(model.parameters()).dtype
     for name, module in model.named_modules(remove_duplicate=False):
-        parameter = module._parameters.get("down_proj" if is_experts(module) else "weight")
+        parameter = own_parameters(module).get("down_proj" if is_experts(module) else "weight")
         if parameter is None:
             continue
         stored_name = stored_names[id(parameter)].removesuffix(".weight")

@@ -13,6 +13,7 @@ from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.writers.files import SHARD_BYTES, check_shard_size, write_config, write_weights
 from qmoe_plugin.checkpoint.writers.formats import choose_writer
 from qmoe_plugin.checkpoint.writers.replacing import replacing
+from qmoe_plugin.models.compat import has_adapter
 from qmoe_plugin.transformers.contents import contents_of, unused_of
 
 _HARMLESS = {"safe_serialization": True, "state_dict": None, "push_to_hub": False}
@@ -36,7 +37,7 @@ class SavesQuantized:
         `format` is `compressed-tensors`, `mlx` or `fp8`; by default, the most widely read that fits.
         """
         folder, stock_save = Path(save_directory), super().save_pretrained  # type: ignore[misc]
-        if getattr(self, "_hf_peft_config_loaded", False):  # transformers then saves only the adapter.
+        if has_adapter(self):  # transformers then saves only the adapter.
             return stock_save(save_directory, is_main_process, **options)
         if not any(isinstance(module, WeightModule) for module in self.modules()):
             pieces = choose_writer(unused_of(self)).pieces()

@@ -24,7 +24,7 @@ INCOMPLETE = (
 
 def calling(kind: type) -> Any:
     """The `kind` whose method called us, if any, for hooks to which vLLM does not pass its config."""
-    frames = islice(traceback.walk_stack(sys._getframe(1)), 8)
+    frames = islice(traceback.walk_stack(sys._getframe(1)), 8)  # noqa: SLF001  (Python documents it)
     return next((owner for frame, _ in frames if isinstance(owner := frame.f_locals.get("self"), kind)), None)
 
 

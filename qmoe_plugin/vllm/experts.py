@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 
 from qmoe_kernels import CLAMPED_SWIGLU, Activation, Nonlinearity, QmoeError
 from qmoe_layers import QuantExperts
+from qmoe_plugin.vllm import compat
 
 
 def activation_of(moe: Any) -> Activation:
@@ -30,16 +31,9 @@ def activation_of(moe: Any) -> Activation:
     return Activation(Nonlinearity(function), moe.activation.is_gated)
 
 
-def _always(*_: Any) -> bool:
-    return True
-
-
-class QmoeExperts(mk.FusedMoEExpertsModular):
+class QmoeExperts(compat.SupportsEverything, mk.FusedMoEExpertsModular):
     """The stage between dispatch and combine. `experts` knows which global ids are on this rank."""
 
-    _supports_current_device = _supports_no_act_and_mul = staticmethod(_always)
-    _supports_quant_scheme = _supports_activation = _supports_parallel_config = staticmethod(_always)
-    _supports_expert_bias = _supports_batch_invariance = staticmethod(_always)
     expects_unquantized_inputs = True
 
     def __init__(self, moe: Any, experts: QuantExperts) -> None:
@@ -100,7 +94,7 @@ class QmoeMoEMethod(FusedMoEMethodBase):
             return
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         exchange = maybe_make_prepare_finalize(
-            self.moe, self.moe_quant_config, layer._expert_routing_tables(), allow_new_interface=True
+            self.moe, self.moe_quant_config, compat.routing_tables(layer), allow_new_interface=True
         )
         self.moe_kernel = mk.FusedMoEKernel(exchange, QmoeExperts(self.moe, layer.quantized))
         self._stays_local = isinstance(exchange, MoEPrepareAndFinalizeNoDPEPModular)

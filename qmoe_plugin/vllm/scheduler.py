@@ -9,6 +9,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from qmoe_plugin.vllm import compat
 from qmoe_plugin.vllm.board import INCOMPLETE, SCHEDULER, Board
 
 logger = init_logger("vllm.qmoe")
@@ -16,8 +17,6 @@ logger = init_logger("vllm.qmoe")
 
 class GuardedScheduler(Scheduler):
     """Fails every request while the weights are incomplete, and keeps no KV cache across a reload."""
-
-    _pause_state: Any
 
     def __init__(self, vllm_config: Any, **options: Any) -> None:
         super().__init__(vllm_config, **options)
@@ -30,17 +29,14 @@ class GuardedScheduler(Scheduler):
             # Blocks that a KV transfer or an open stream holds prevent this, and vLLM warns of it.
             with suppress(RuntimeError):
                 self.reset_prefix_cache(reset_running_requests=True)
-        state = self._pause_state
-        if state != PauseState.PAUSED_ALL and self.requests and self._board.is_incomplete():
+        if self.pause_state != PauseState.PAUSED_ALL and self.requests and self._board.is_incomplete():
             logger.error("qmoe: %s", INCOMPLETE)
             # An empty step, after which vLLM ends these requests with their error.
             error = RequestError("incomplete_weights", INCOMPLETE)
             self.grammar_compile_error_reqs.update(dict.fromkeys(self.requests, error))
-            self._pause_state = PauseState.PAUSED_ALL
-        try:
-            return super().schedule(*args, **kwargs)
-        finally:
-            self._pause_state = state
+            with compat.pause_state(self, PauseState.PAUSED_ALL):
+                return super().schedule(*args, **kwargs)
+        return super().schedule(*args, **kwargs)
 
     def shutdown(self) -> None:
         self._board.remove()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qmoe_kernels import Activation, QuantizedTensor, Scheme, quantize
 from qmoe_kernels.codes import E4M3_MAX
+from qmoe_kernels.compat import allow_recompiles
 from qmoe_plugin.bench.layer import DTYPE, Batch, Call, Contender, Layer
 
 Ready = Callable[[Batch], Call]
@@ -31,7 +32,7 @@ def expand(layer: Layer, distinct: Tensor) -> Tensor:
 @functools.cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # Past the limit, a function would silently run uncompiled, and slow the peer.
-    torch._dynamo.config.recompile_limit = 256
+    allow_recompiles(256)
     return torch.compile(function, dynamic=True, disable=not torch.cuda.is_available())
 
 

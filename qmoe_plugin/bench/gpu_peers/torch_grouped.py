@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qmoe_kernels import Scheme
+from qmoe_kernels.compat import grouped_mm, scaled_grouped_mm
 from qmoe_kernels.schemes import FP8_CHANNEL, Element
 from qmoe_plugin.bench.gpu_peers.stages import (
     Ready,
@@ -17,7 +18,7 @@ from qmoe_plugin.bench.gpu_peers.stages import (
     size_of,
     to_fp8,
 )
-from qmoe_plugin.bench.layer import DTYPE, Batch, Call, Contender, Layer
+from qmoe_plugin.bench.layer import Batch, Call, Contender, Layer
 
 
 def _sorted_layer(layer: Layer, multiply: Callable[[Tensor, int, Tensor], Tensor]) -> Ready:
@@ -36,7 +37,7 @@ def _sorted_layer(layer: Layer, multiply: Callable[[Tensor, int, Tensor], Tensor
 def torch_bfloat16(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
     def load() -> Ready:
         weights = [expand(layer, part).mT for part in (layer.gate_up, layer.down)]
-        return _sorted_layer(layer, lambda rows, which, ends: torch._grouped_mm(rows, weights[which], ends))
+        return _sorted_layer(layer, lambda rows, which, ends: grouped_mm(rows, weights[which], ends))
 
     # On other devices it is a loop that waits on the host.
     capturable = layer.device.type == "cuda" and torch.cuda.get_device_capability(layer.device)[0] in (9, 10)
@@ -52,9 +53,7 @@ def torch_fp8(layer: Layer, scheme: Scheme) -> Iterator[Contender]:
         def multiply(rows: Tensor, which: int, ends: Tensor) -> Tensor:
             (codes, scale), w = compiled(to_fp8)(rows), weights[which]
             assert w.row_scale is not None
-            return torch._scaled_grouped_mm(
-                codes, w.codes.view(codes.dtype).mT, scale, w.row_scale, ends, out_dtype=DTYPE
-            )
+            return scaled_grouped_mm(codes, w.codes.view(codes.dtype).mT, scale, w.row_scale, ends)
 
         return _sorted_layer(layer, multiply)
 

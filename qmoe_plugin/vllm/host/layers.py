@@ -13,6 +13,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from qmoe_kernels import PackedWeight, matmul, pack
 from qmoe_kernels.cpu import host_ops
+from qmoe_plugin.vllm import compat
 
 
 def rms_norm(layer: RMSNorm, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
@@ -33,7 +34,7 @@ def rotary_embedding(
 ) -> tuple[Tensor, Tensor | None]:
     if type(layer).forward_native is not RotaryEmbedding.forward_native or positions.ndim != 1:
         return layer.forward_native(positions, query, key)
-    table = layer._match_cos_sin_cache_dtype(query)
+    table = compat.rotary_table(layer, query)
     for x in (query,) if key is None else (query, key):
         host_ops.rotate(x, positions, table, layer.head_size, interleaved=not layer.is_neox_style)
     return query, key
@@ -53,7 +54,7 @@ def linear(layer: torch.nn.Module, x: Tensor, weight: Tensor, bias: Tensor | Non
     return matmul(x, packed_view(weight), bias)
 
 
-class HostRouter(CPURouter):
+class HostRouter(compat.OwnRouting, CPURouter):
     """vLLM's CPU router works in the logits' precision, and ignores the bias of a softmax router."""
 
     @cached_property
@@ -70,14 +71,5 @@ class HostRouter(CPURouter):
             *((self.num_expert_group, self.topk_group) if self.use_grouped_topk else ()),
         )
 
-    def _compute_routing(
-        self,
-        hidden_states: Tensor,
-        router_logits: Tensor,
-        indices_type: torch.dtype | None,
-        *,
-        input_ids: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        if self._kernel is None:
-            return super()._compute_routing(hidden_states, router_logits, indices_type, input_ids=input_ids)
-        return self._kernel(router_logits, self.e_score_correction_bias)
+    def route(self, logits: Tensor) -> tuple[Tensor, Tensor] | None:
+        return None if self._kernel is None else self._kernel(logits, self.e_score_correction_bias)

@@ -10,6 +10,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from qmoe_kernels.errors import QmoeError
+from qmoe_plugin.vllm import compat
 from qmoe_plugin.vllm.board import INCOMPLETE, Board, ask_for_scheduler, calling
 
 from .errors import unsupported
@@ -114,10 +115,9 @@ class HostPlatform(CpuPlatform):
     def pre_register_and_update(cls, parser: Any = None) -> None:
         """vLLM starts fresh processes to keep CUDA out of its forks. Here that only wastes an import."""
         if parser is None:
-            from vllm.model_executor.models import registry
             from vllm.utils import system_utils
 
-            registry._run_in_subprocess = lambda inspect_model: inspect_model()
+            compat.inspect_models_in_process()
             system_utils.cuda_is_in_bad_fork = lambda: False
 
     @classmethod

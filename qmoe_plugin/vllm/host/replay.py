@@ -11,11 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from qmoe_kernels.compat import TorchDispatchMode, forward_hooks, is_mutating, tree_leaves
 from qmoe_kernels.cpu import library
 
 MAX_TOKENS = 32
@@ -82,7 +80,7 @@ class Recording(TorchDispatchMode):
         results = tree_leaves(result)
         if not _is_repeatable(op, args) or not all(map(torch.is_tensor, results)):
             self.obstacle = op.name()
-        elif op._schema.is_mutable:
+        elif is_mutating(op):
             self._steps.append(partial(op, *args, **kwargs))
         elif "empty" in op.name() or _storages(results) <= _storages((args, kwargs)):
             pass  # an allocation or a view
@@ -115,8 +113,7 @@ class Replayer:
         self._enabled = True
         self._last: tuple[Any, ...] = ()
         self._repeats = 0
-        self._hooks = [hooks for m in model.modules() for hooks in (m._forward_pre_hooks, m._forward_hooks)]
-        self._hooks += [module._global_forward_pre_hooks, module._global_forward_hooks]
+        self._hooks = forward_hooks(model)
         self._own_hooks = self._count_hooks()
 
     def _count_hooks(self) -> int:

@@ -18,6 +18,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from qmoe_kernels.errors import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
+from qmoe_plugin.vllm import compat
 from qmoe_plugin.vllm.loading.accounting import check_same_shapes
 from qmoe_plugin.vllm.loading.guard import WeightGuard
 from qmoe_plugin.vllm.loading.reloading import check_same_model
@@ -39,7 +40,7 @@ class HostWorker(Worker):
         replicas = (
             parallel.data_parallel_size_local
             if parallel.data_parallel_size > 1
-            else parallel._api_process_count
+            else compat.front_end_count(parallel)
         )
         return parallel.local_world_size * max(1, replicas)
 
@@ -154,7 +155,7 @@ class HostWorker(Worker):
                 memory.release(cache)
         if "weights" in tags:
             model = self.model_runner.get_model()
-            discardable = self._discardable_parameters(model)
+            discardable = compat.discardable_storages(self, model)
             for parameter in model.parameters():
                 if parameter.untyped_storage().data_ptr() in discardable:
                     memory.release(parameter)

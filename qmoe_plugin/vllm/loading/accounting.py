@@ -13,11 +13,12 @@ from torch import nn
 from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParameter
 
 from qmoe_kernels import QmoeError
+from qmoe_kernels.compat import storage_of
 from qmoe_plugin.checkpoint import Checkpoint, StoredExperts
 from qmoe_plugin.checkpoint.config import Config, text_config
 from qmoe_plugin.checkpoint.unused import is_unused
 from qmoe_plugin.vllm.loading.slots import Slot
-from qmoe_plugin.vllm.loading.trace import Trace, storage_of
+from qmoe_plugin.vllm.loading.trace import Trace
 
 _LAYER = re.compile(r".*?\.\d+(?=\.)")
 

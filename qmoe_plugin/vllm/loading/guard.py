@@ -13,6 +13,7 @@ from vllm.model_executor.layers.pooler import Pooler
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
 from qmoe_kernels import QmoeError
+from qmoe_kernels.compat import default_store
 from qmoe_plugin.vllm.board import INCOMPLETE, Board
 
 _COUNT = "qmoe/incomplete"
@@ -32,7 +33,7 @@ class WeightGuard(nn.Module, WeightReloadValidator):
         self._rank = parallel.rank
         # Data-parallel engines share their experts but reload each by itself, so they count their failures.
         shared = parallel.data_parallel_size > 1 and vllm_config.model_config.is_moe
-        self._peers = dist.distributed_c10d._get_default_store() if shared else None
+        self._peers = default_store() if shared else None
         names = {name for name, _ in model.named_parameters()}
         kept = vllm_config.model_config.sleep_preserve_parameter_names
         self._sleep_discards = bool(names.difference(*(fnmatch.filter(names, pattern) for pattern in kept)))

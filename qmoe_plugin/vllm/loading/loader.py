@@ -21,7 +21,7 @@ from qmoe_kernels.backend import default_backend
 from qmoe_plugin.checkpoint import Checkpoint, StoredExperts, checkpoint_from_tensors, open_checkpoint
 from qmoe_plugin.checkpoint.config import without_quantization
 from qmoe_plugin.loading.builder import Builder
-from qmoe_plugin.vllm import settings
+from qmoe_plugin.vllm import compat, settings
 from qmoe_plugin.vllm.experts import QmoeMoEMethod, activation_of
 from qmoe_plugin.vllm.loading import accounting, report
 from qmoe_plugin.vllm.loading.guard import WeightGuard, on_every_rank
@@ -69,7 +69,7 @@ class ModelWeights:
             self.guard = WeightGuard(self.model, self.vllm_config)
         self.model.load_weights = self._reload_tensors
         for module in self.model.modules():
-            module._skip_layerwise_reload = True
+            compat.skip_layerwise_reload(module)
 
     def reload(self, open_new: Callable[[], Checkpoint]) -> set[str]:
         """No rank changes a matrix until every rank has accepted the headers."""

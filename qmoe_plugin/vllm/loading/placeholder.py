@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from qmoe_kernels import QuantizedTensor
+from qmoe_kernels.compat import TO_COPY, UNSAFE_VIEW, tree_leaves, tree_map, tree_map_only, without_storage
 from qmoe_kernels.shards import take_rows
 from qmoe_plugin.checkpoint.stored import StoredWeight, values_of
 from qmoe_plugin.loading.builder import Builder
 
 aten = torch.ops.aten
-_COPIES = {aten.detach, aten.alias, aten.clone, aten._to_copy}
-_RESHAPES = {aten.view.default, aten._unsafe_view.default}
+_COPIES = {aten.detach, aten.alias, aten.clone, TO_COPY}
+_RESHAPES = {aten.view.default, UNSAFE_VIEW}
 _MOVES = {
     *(aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind, aten.index, aten.index_select),
     *(aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze, aten.expand, aten.cat, aten.stack),
@@ -32,7 +32,7 @@ class Placeholder(Tensor):
 
     @staticmethod
     def __new__(cls, rows: Tensor, columns: Tensor, dtype: torch.dtype) -> "Placeholder":
-        self = Tensor._make_wrapper_subclass(cls, rows.shape, dtype=dtype, device=rows.device)
+        self = without_storage(cls, rows.shape, dtype, rows.device)
         self.rows, self.columns = rows, columns
         return self
 

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.platforms import current_platform
 
 from qmoe_kernels import QuantizedTensor
+from qmoe_kernels.compat import subclass_of
 from qmoe_layers import QuantEmbedding, QuantLinear
 from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.loading.builder import Builder
@@ -171,7 +172,7 @@ def find_slots(modules: Iterable[tuple[str, nn.Module]]) -> list[Slot]:
 
 def _like(parameter: nn.Parameter, data: Tensor) -> nn.Parameter:
     """`data`, with the class and the loading attributes of `parameter`."""
-    twin = Tensor._make_subclass(type(parameter), data)
+    twin = subclass_of(type(parameter), data)
     vars(twin).update(vars(parameter))
     return twin
 

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qmoe_kernels import QmoeError
+from qmoe_kernels.compat import TorchDispatchMode, is_mutating, storage_of, tree_leaves, tree_map_only
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint import Checkpoint
 from qmoe_plugin.checkpoint.stored import read_values
@@ -21,11 +20,6 @@ from qmoe_plugin.vllm.loading.placeholder import Matrices, Placeholder, rearrang
 from qmoe_plugin.vllm.loading.slots import Slot, Write
 
 LoadWeights = Callable[[Iterable[tuple[str, Tensor]]], Iterable[str] | None]
-
-
-def storage_of(tensor: Tensor) -> int:
-    """The same for a tensor and all its views, also on the meta device."""
-    return tensor.untyped_storage()._cdata
 
 
 class Trace(TorchDispatchMode):
@@ -84,7 +78,7 @@ class Trace(TorchDispatchMode):
             return result
         if not func.is_view:
             self._note_reads(tree_leaves((args, kwargs)))
-        target = args[0] if func._schema.is_mutable and isinstance(args[0], Tensor) else None
+        target = args[0] if is_mutating(func) and isinstance(args[0], Tensor) else None
         if isinstance(target, Placeholder):
             raise NotImplementedError(f"the model changes a loaded weight in place, by {func}")
         if any(isinstance(operand, Placeholder) for operand in args) and (

@@ -1,0 +1,44 @@
+"""Every use of transformers' private names."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+
+def from_config(named: Any, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel | None:
+    """The model of the class `named` if that is one, else the config's language model if it has one."""
+    if hasattr(named, "_from_config"):
+        return named._from_config(config, dtype=dtype)
+    if type(config) in AutoModelForCausalLM._model_mapping:
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    return None
+
+
+def kept_in_float32(model: PreTrainedModel) -> Iterable[str]:
+    """Globs over the tensors that are not to have the config's dtype."""
+    return model._get_dtype_plan(model.config.dtype)
+
+
+def ignored_on_load(model: Any) -> Iterable[str]:
+    """Regexes for the stored tensors that the model has no use for."""
+    return getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+
+
+def mark_initialized(module: Any, initialized: bool) -> None:
+    """`initialize_weights` skips a module that is."""
+    module._is_hf_initialized = initialized
+
+
+def forget_ties(model: PreTrainedModel) -> None:
+    model._tied_weights_keys, model.all_tied_weights_keys = None, {}
+
+
+def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
+    return experts._apply_gate(gate_up)
+
+
+def has_adapter(model: PreTrainedModel) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)

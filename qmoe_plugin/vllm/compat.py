@@ -1,0 +1,75 @@
+"""Every use of vLLM's private names. vLLM imports this while it picks its platform, so its imports wait."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+def replace(owner: object, name: str, replacement: object) -> None:
+    getattr(owner, name)  # fails if another vLLM has renamed it
+    setattr(owner, name, replacement)
+
+
+def replace_cpu_ops(ops: dict[str, Any], allocate_kv_cache: Callable[..., Any]) -> None:
+    from vllm import _cpu_ops
+    from vllm.v1.worker import utils
+
+    replace(utils, "_allocate_kv_cache_buffer", allocate_kv_cache)
+    for name, op in ops.items():
+        replace(_cpu_ops, name, op)
+
+
+def inspect_models_in_process() -> None:
+    from vllm.model_executor.models import registry
+
+    replace(registry, "_run_in_subprocess", lambda inspect_model: inspect_model())
+
+
+class SupportsEverything:
+    """A mixin for experts, with the answers to vLLM's questions when it chooses among kernels."""
+
+    _supports_current_device = _supports_no_act_and_mul = _supports_activation = staticmethod(lambda *_: True)
+    _supports_quant_scheme = _supports_parallel_config = _supports_expert_bias = staticmethod(lambda *_: True)
+    _supports_batch_invariance = staticmethod(lambda: True)
+
+
+class OwnRouting:
+    """A mixin for a router. Its `route(logits)` gives weights and ids, or None to leave them to vLLM."""
+
+    def _compute_routing(
+        self: Any, hidden_states: Any, router_logits: Any, *args: Any, **options: Any
+    ) -> Any:
+        stock = super()._compute_routing  # type: ignore[misc]
+        return self.route(router_logits) or stock(hidden_states, router_logits, *args, **options)
+
+
+@contextmanager
+def pause_state(scheduler: Any, state: Any) -> Iterator[None]:
+    """Without the log line of `set_pause_state`."""
+    before, scheduler._pause_state = scheduler._pause_state, state
+    try:
+        yield
+    finally:
+        scheduler._pause_state = before
+
+
+def skip_layerwise_reload(module: Any) -> None:
+    module._skip_layerwise_reload = True
+
+
+def routing_tables(layer: Any) -> Any:
+    return layer._expert_routing_tables()
+
+
+def rotary_table(layer: Any, query: Any) -> Any:
+    """The cosines and sines, in the query's dtype."""
+    return layer._match_cos_sin_cache_dtype(query)
+
+
+def front_end_count(parallel_config: Any) -> int:
+    return parallel_config._api_process_count
+
+
+def discardable_storages(worker: Any, model: Any) -> set[int]:
+    """The addresses of the parameters that a sleep at level 2 gives up."""
+    return worker._discardable_parameters(model)
