@@ -55,6 +55,9 @@ def tallest(plan: Plan) -> int:
         return 16
     two_sums = plan.w.late or plan.step is steps.fp8
     roomy = plan.target.has_async_products and (plan.native or plan.step is steps.decoded)
+    if plan.target.capability == 90 and is_light(plan) and plan.x.work == tl.float16:
+        # The widest tile has no room to store the float32 that a float16 layer needs.
+        return 64
     return 128 if roomy and not two_sums else 64
 
 
@@ -141,7 +144,7 @@ def neighbours(work: Work, tiling: Tiling) -> Iterator[Tiling]:
     for channels in _widths(work, tiling.rows):
         if channels in (tiling.channels // 2, tiling.channels * 2):
             yield tiling._replace(channels=channels)
-    if work.dense and work.blocks(tiling) < 4 * work.target.processors:
+    if work.dense and tiling.channels < 256 and work.blocks(tiling) < 4 * work.target.processors:
         for splits in (tiling.splits // 2, tiling.splits * 2):
             if 1 <= splits <= min(work.steps, _SPLITS[-1]):
                 yield tiling._replace(splits=splits, persistent=False)
