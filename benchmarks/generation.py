@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from qmoe_kernels import QmoeError
-from qmoe_kernels.backend import use_backend
+from qmoe_kernels.backends import use_backend
 from qmoe_layers import QuantEmbedding, QuantExperts, QuantLinear, WeightModule
 from qmoe_plugin import from_pretrained
 
@@ -74,7 +74,7 @@ def layer_errors(model: Any, reference: Any, prompts: list[Tensor]) -> dict[str,
     for name, layer in model.named_modules():
         if isinstance(layer, QuantLinear | QuantEmbedding | QuantExperts):
             coded = any(
-                part.spec.quantize_input for part in layer.modules() if isinstance(part, WeightModule)
+                part.spec.quantize_activations for part in layer.modules() if isinstance(part, WeightModule)
             )
             errors[name] = {"error": 0.0, "bound": QUANTIZED_INPUT_BOUND if coded else BOUND}
             hooks.append(layer.register_forward_hook(partial(compare, name), with_kwargs=True))

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from qmoe_kernels import fused_moe, matmul
-from qmoe_kernels.samples import SAMPLES
-from qmoe_kernels.triton.audit import blank_weight
+from qmoe_kernels.selfcheck.audit import blank_weight
+from qmoe_kernels.selfcheck.samples import SAMPLES
 from tests.gpu.stub_driver import stub_driver
 
 FORMATS = ("int4-g64 x bfloat16", "fp8-block x fp8-block-1x128")

@@ -84,6 +84,12 @@ def test_tensors_and_ops():
     assert type(twin) is nn.Parameter and torch_compat.storage_of(twin) == torch_compat.storage_of(x)
 
 
+def test_device_side_helpers():
+    with pytest.raises(RuntimeError, match="the cause"):
+        torch_compat.assert_on_device(torch.tensor(False), "the cause")
+    assert [*inspect.signature(torch_compat.idle_gpu).parameters] == ["cycles"]
+
+
 def test_grouped_matmuls():
     x, w, ends = torch.randn(3, 16), torch.randn(2, 16, 16).mT, torch.tensor([1, 3], dtype=torch.int32)
     torch.testing.assert_close(torch_compat.grouped_mm(x, w, ends), torch.cat([x[:1] @ w[0], x[1:] @ w[1]]))

@@ -9,8 +9,8 @@ from qmoe_kernels.ops.gather_matmul import gather_matmul
 from qmoe_kernels.ops.grouped_matmul import grouped_matmul
 from qmoe_kernels.ops.matmul import matmul
 from qmoe_kernels.ops.quantize import dequantize, quantize_activations, quantize_affine
-from qmoe_kernels.options import Epilogue
 from qmoe_kernels.packed import PackedWeight, pack
+from qmoe_kernels.protocol.options import Epilogue
 from qmoe_kernels.quantizers import quantize
 from qmoe_kernels.scale_layout import set_scale_factor, swizzle_scales, unswizzle_scales
 from qmoe_kernels.schemes import SCHEMES, Scheme, get_scheme

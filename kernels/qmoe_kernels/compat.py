@@ -1,5 +1,6 @@
 """Every use of torch's private names."""
 
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ HOOK_STATE = (*CALL_HOOKS, "_is_full_backward_hook")
 _SAVE_HOOKS = ("_state_dict_pre_hooks", "_state_dict_hooks")
 _LOAD_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
+assert_on_device, idle_gpu = torch._assert_async, torch.cuda._sleep
 TO_COPY, UNSAFE_VIEW = torch.ops.aten._to_copy, torch.ops.aten._unsafe_view.default
 
 
@@ -81,12 +83,21 @@ def without_storage(kind: Any, shape: torch.Size, dtype: torch.dtype, device: to
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
+def tensors_come_last() -> bool:
+    """Whether torch is in its format without zip, where tensors get their values after unpickling."""
+    return any(frame.f_code.co_name in ("_legacy_save", "_legacy_load") for frame, _ in walk_stack(None))
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
 def allow_recompiles(count: int) -> None:
     torch._dynamo.config.recompile_limit = count
+
+
+def scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
+    return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=torch.bfloat16)
 
 
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:

@@ -1,16 +1,20 @@
 """A weight in the layout of one back end's kernels."""
 
+import ast
 import functools
 import math
 import operator
+import pickle
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from qmoe_kernels.backend import default_backend, get_backend
-from qmoe_kernels.compat import write_count
+from qmoe_kernels.backends import default_backend, load_backend
+from qmoe_kernels.compat import tensors_come_last, write_count
+from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.schemes import Element, ScaleCode, Scheme, Shift
 from qmoe_kernels.tensor import QuantizedTensor
 
@@ -23,8 +27,7 @@ class WeightSpec:
     """Everything about a packed weight except its values.
 
     `shape` is the stored shape. `scale_dtype` is the dtype of scales and offsets, or of float values.
-    Kernels quantize activations, to `input_scheme`, only if `quantize_input` is set. `weight_only` also
-    forbids the int8 activations that the CPU's MoE kernel would choose by itself.
+    `quantize_activations` is as for `pack`, but it is `True` just if the kernels do use `input_scheme`.
     """
 
     backend: str
@@ -34,11 +37,12 @@ class WeightSpec:
     has_row_scale: bool = False
     input_scheme: Scheme | None = None
     has_input_scale: bool = False
-    quantize_input: bool = False
-    weight_only: bool = False
+    quantize_activations: bool | None = None
 
     @classmethod
-    def of(cls, weight: QuantizedTensor, backend: str, quantize_input: bool = False) -> "WeightSpec":
+    def of(
+        cls, weight: QuantizedTensor, backend: str, quantize_activations: bool | None = None
+    ) -> "WeightSpec":
         return cls(
             backend,
             weight.scheme,
@@ -47,7 +51,7 @@ class WeightSpec:
             weight.row_scale is not None,
             weight.input_scheme,
             weight.input_scale is not None,
-            quantize_input,
+            quantize_activations,
         )
 
     def encode(self) -> str:
@@ -59,8 +63,7 @@ class WeightSpec:
             for part in (self.scheme, self.input_scheme)
         ]
         shape = ",".join([str(operator.index(size)) for size in self.shape])
-        switches = self.has_row_scale, self.has_input_scale, self.quantize_input, self.weight_only
-        flags = [str(int(flag)) for flag in switches]
+        flags = [str(flag) for flag in (self.has_row_scale, self.has_input_scale, self.quantize_activations)]
         return ";".join([self.backend, *schemes, shape, str(self.scale_dtype), *flags])
 
     @staticmethod
@@ -72,7 +75,7 @@ class WeightSpec:
             )
 
         backend, weights, inputs, shape, dtype, *flags = text.split(";")
-        has_row_scale, has_input_scale, quantize_input, weight_only = (flag == "1" for flag in flags)
+        has_row_scale, has_input_scale, quantize_activations = map(ast.literal_eval, flags)
         return WeightSpec(
             backend,
             scheme(*weights.split(",")),
@@ -81,9 +84,13 @@ class WeightSpec:
             has_row_scale,
             scheme(*inputs.split(",")) if inputs else None,
             has_input_scale,
-            quantize_input,
-            weight_only,
+            quantize_activations,
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 0.1.0 pickled `quantize_activations` as one or two flags."""
+        used, forbidden = state.pop("quantize_input", False), state.pop("weight_only", False)
+        vars(self).update({"quantize_activations": used or (False if forbidden else None)} | state)
 
 
 @dataclass(eq=False, slots=True)
@@ -107,13 +114,6 @@ class PackedWeight:
         weight = cls(spec, key, operands, spec.shape)
         return _pack_once(weight) if spec.backend == UNPACKED else weight
 
-    def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
-        """A pickle may hold the key and the layout of an earlier release, so both are made again."""
-        for name, value in state[1].items():
-            setattr(self, name, value)
-        kernels, self.key = get_backend(self.spec.backend), self.spec.encode()
-        self.operands = [*kernels.pack(kernels.unpack(self), self.spec), *self.operands[len(self.tensors) :]]
-
     @property
     def tensors(self) -> list[Tensor]:
         """What the back end's `pack` returned."""
@@ -133,7 +133,7 @@ class PackedWeight:
 
     @property
     def kernel(self) -> str:
-        return get_backend(self.spec.backend).describe(self.spec, self.device)
+        return load_backend(self.spec.backend).describe(self.spec, self.device)
 
     def __getitem__(self, index: int) -> "PackedWeight":
         """One entry of the first leading axis, without a copy."""
@@ -153,12 +153,36 @@ class PackedWeight:
     def unpack(self) -> QuantizedTensor:
         """The `QuantizedTensor` that was packed."""
         return replace(
-            get_backend(self.spec.backend).unpack(self),
+            load_backend(self.spec.backend).unpack(self),
             shape=self.shape,
             input_scheme=self.spec.input_scheme,
             input_scale=self.input_scale,
             columns=self.columns,
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the portable weight, which is packed again for the device that it is loaded on."""
+        weight, backend = self.unpack(), self.spec.backend
+        chosen = None if backend == default_backend(self.device) else backend
+        stored = pickle.dumps(weight) if tensors_come_last() else weight
+        return _unpickle, (stored, chosen, self.spec.quantize_activations)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """Version 0.1.0 pickled the packed tensors."""
+        fresh = PackedWeight(**state[1]).repacked()
+        for name in state[1]:
+            setattr(self, name, getattr(fresh, name))
+
+    def repacked(self) -> "PackedWeight":
+        """In today's layout, from the layout of any release."""
+        if tensors_come_last():
+            raise QmoeError("save this pickle again in torch's default format, with the qmoe that wrote it")
+        weight = replace(self, key=self.spec.encode()).unpack()
+        return pack(weight, self.spec.backend, self.spec.quantize_activations)
+
+
+def _unpickle(stored: QuantizedTensor | bytes, backend: str | None, quantize: bool | None) -> PackedWeight:
+    return pack(pickle.loads(stored) if isinstance(stored, bytes) else stored, backend, quantize)
 
 
 Weight = PackedWeight | QuantizedTensor | Tensor
@@ -177,13 +201,11 @@ def pack(
     if isinstance(weight, Tensor):
         weight = QuantizedTensor.from_float(weight)
     backend = backend or default_backend(weight.device)
-    kernels = get_backend(backend)
-    quantize_input = (
-        weight.input_scheme is not None
-        and quantize_activations is not False
-        and kernels.quantizes_input(weight, bool(quantize_activations))
-    )
-    spec = replace(WeightSpec.of(weight, backend, quantize_input), weight_only=quantize_activations is False)
+    kernels = load_backend(backend)
+    if quantize_activations is not False:
+        used = weight.input_scheme is not None and kernels.quantizes_input(weight, bool(quantize_activations))
+        quantize_activations = used or None
+    spec = WeightSpec.of(weight, backend, quantize_activations)
     operands = kernels.pack(replace(weight, shape=spec.shape, input_scale=None, columns=None), spec)
     if weight.input_scale is not None:
         operands = [*operands, weight.input_scale.contiguous()]

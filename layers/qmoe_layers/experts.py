@@ -1,7 +1,7 @@
 """`QuantExperts`."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,37 @@ class ExpertBank(nn.Module):
         if self.members != tuple(range(num_experts)):
             self.slots = torch.full((num_experts + 2,), -1, device=self.down.packed.device)
             self.slots[1:][list(self.members)] = torch.arange(len(self.members), device=self.slots.device)
+
+    def forward(
+        self,
+        x: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        activation: Activation,
+        weight_on_input: bool,
+        layer_experts: int,
+    ) -> Tensor:
+        """These experts' share of the layer's result. The routing numbers experts as the layer does."""
+        index, top_k = top_k_index, top_k_index.shape[-1]
+        if self.slots is not None:
+            index = self.slots.index_select(0, index.flatten() + 1).view(index.shape).to(index.dtype)
+        gate_up, down = [segment.packed for segment in self.gate_up], self.down.packed
+        settings = top_k, activation, weight_on_input, layer_experts
+        detail = *settings, *[segment.key for segment in gate_up]
+        check_at_first_use(down, x, detail, lambda: self.trials(x.dtype, *settings))
+        return fused_moe(
+            *(x, gate_up, down, index, top_k_weights),
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+            activation=activation,
+            weight_on_input=weight_on_input,
+            layer_experts=layer_experts,
+        )
+
+    def trials(self, dtype: torch.dtype, top_k: int, *settings: Any) -> list[Trial]:
+        """What checks the kernels of `forward`, whose last three arguments are the `settings`."""
+        weights = [segment.packed for segment in self.gate_up], self.down.packed
+        return [MoeTrial(*weights, top_k, dtype, self.gate_up_bias, self.down_bias, *settings)] * (top_k > 0)
 
 
 class QuantExperts(nn.Module):
@@ -109,40 +140,19 @@ class QuantExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[T, H], [T, k], [T, k] -> [T, H]. An index of -1 or `num_experts` means no expert."""
-        total, top_k = None, top_k_index.shape[-1]
+        total = None
         for bank in self.banks:
-            index, slots = top_k_index, bank.slots
-            if slots is not None:
-                index = slots.index_select(0, index.flatten() + 1).view(index.shape).to(index.dtype)
-            gate_up, down = [segment.packed for segment in bank.gate_up], bank.down.packed
-            detail = top_k, self.activation, self.num_experts, *[segment.key for segment in gate_up]
-            check_at_first_use(down, hidden_states, detail, lambda: self.trials(hidden_states.dtype, top_k))
-            part = fused_moe(
-                hidden_states,
-                gate_up,
-                down,
-                index,
-                top_k_weights,
-                gate_up_bias=bank.gate_up_bias,
-                down_bias=bank.down_bias,
-                activation=self.activation,
-                weight_on_input=self.weight_on_input,
-                layer_experts=self.num_experts,
-            )
+            part = bank(hidden_states, top_k_index, top_k_weights, *self._settings)
             total = part if total is None else total.float() + part
         return torch.zeros_like(hidden_states) if total is None else total.to(hidden_states.dtype)
 
+    @property
+    def _settings(self) -> tuple[Activation, bool, int]:
+        return self.activation, self.weight_on_input, self.num_experts
+
     def trials(self, dtype: torch.dtype, top_k: int) -> list[Trial]:
         """What checks the kernels of `forward`."""
-        options = self.activation, self.weight_on_input, self.num_experts
-        return [
-            MoeTrial(
-                *([segment.packed for segment in bank.gate_up], bank.down.packed, top_k, dtype),
-                *(bank.gate_up_bias, bank.down_bias, *options),
-            )
-            for bank in self.banks
-            if top_k
-        ]
+        return [trial for bank in self.banks for trial in bank.trials(dtype, top_k, *self._settings)]
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, activation={self.activation.function}"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe_kernels import PackedWeight, QmoeError, QuantizedTensor, Scheme, pack
-from qmoe_kernels.cpu.layout import with_powers
+from qmoe_kernels.protocol.backend import get_backend
 from qmoe_kernels.selfcheck import Trial, check
 from qmoe_kernels.tensor import TENSOR_FIELDS
 
@@ -30,6 +30,7 @@ class WeightModule(nn.Module):
     def __init__(self, weight: QuantizedTensor, quantize_activations: bool | None = None) -> None:
         super().__init__()
         self.quantize_activations = quantize_activations
+        self._in_parameters = False
         self._hold(pack(weight, quantize_activations=quantize_activations))
 
     def _hold(self, packed: PackedWeight) -> None:
@@ -39,16 +40,19 @@ class WeightModule(nn.Module):
         self._names = tuple(f"packed{index}" for index in range(len(packed.operands)))
         for name, tensor in zip((*self._names, "columns"), (*packed.operands, packed.columns), strict=True):
             self.register_buffer(name, tensor, persistent=False)
-        self._in_parameters = False
+        if self._in_parameters:
+            self.expose_as_parameters()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_buffers": {}, "_parameters": {}, "weight": self.packed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Version 0.1.0 pickled a spec and a key without `weight_only`. Older CPU layouts lack powers."""
+        """Version 0.1.0 pickled the packed tensors, and its spec may not say that int8 is forbidden."""
+        packed = state.pop("weight", None)
         super().__setstate__(state)
-        self.spec = replace(self.spec, weight_only=self.quantize_activations is False)
-        self.key = self.spec.encode()
-        held = self.packed.operands[0]
-        if self.spec.backend == "cpu" and (current := with_powers(held, self.spec)) is not held:
-            held.data = current
+        if self.quantize_activations is False:
+            self.spec = replace(self.spec, quantize_activations=False)
+        self._hold(packed or self.packed.repacked())
 
     @property
     def packed(self) -> PackedWeight:
@@ -88,13 +92,11 @@ class WeightModule(nn.Module):
             and move(torch.empty(1, dtype=torch.uint8, device=device)).device == device
         ):
             return super()._apply(move, recurse)
-        weight, in_parameters = self.unpack(), self._in_parameters
+        weight = self.unpack()
         moved = {name: move(tensor) for name, tensor in weight.tensors().items()}
         self._hold(
             pack(weight.with_tensors(moved, weight.shape), quantize_activations=self.quantize_activations)
         )
-        if in_parameters:
-            self.expose_as_parameters()
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -150,7 +152,11 @@ def check_at_first_use(
 
     A call that is traced or captured cannot wait for the device, so it leaves that to the next.
     """
-    if weight.spec.backend != "triton" or torch.compiler.is_compiling() or type(x) is not Tensor:
+    if (
+        torch.compiler.is_compiling()
+        or not get_backend(weight.spec.backend).compiles
+        or type(x) is not Tensor
+    ):
         return
     use = weight.key, x.device, x.dtype, detail
     if use not in _uses and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):

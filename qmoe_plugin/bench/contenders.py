@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from qmoe_kernels import QuantizedTensor, Scheme, quantize
-from qmoe_kernels.backend import default_backend
+from qmoe_kernels.backends import default_backend, load_backend
 from qmoe_kernels.schemes import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, MXFP8, fp8_block
-from qmoe_kernels.selfcheck import check_moe
+from qmoe_kernels.selfcheck import check
 from qmoe_layers import QuantExperts
 from qmoe_plugin.bench.layer import DTYPE, Batch, Call, Contender, Layer
 
@@ -40,25 +40,10 @@ def quantized_experts(layer: Layer, scheme: Scheme) -> QuantExperts:
     )
 
 
-def _tune(layer: Layer, scheme: Scheme) -> None:
-    """Check and tune the layer's kernels as loading a model would, for `QMOE_TUNE_SECONDS` at most."""
-    (bank,), shape = quantized_experts(layer, scheme).banks, layer.shape
-    check_moe(
-        [segment.packed for segment in bank.gate_up],
-        bank.down.packed,
-        shape.top_k,
-        DTYPE,
-        gate_up_bias=bank.gate_up_bias,
-        down_bias=bank.down_bias,
-        activation=shape.activation,
-        weight_on_input=shape.weight_on_input,
-        tune_seconds=None,
-    )
-
-
 def ours(layer: Layer, scheme: Scheme) -> Contender:
-    if default_backend(layer.device) == "triton":
-        _tune(layer, scheme)
+    """Its kernels are checked and tuned as loading a model would, for `QMOE_TUNE_SECONDS` at most."""
+    if load_backend(default_backend(layer.device)).compiles:
+        check(quantized_experts(layer, scheme).trials(DTYPE, layer.shape.top_k), tune_seconds=None)
 
     def load() -> Callable[[Batch], Call]:
         experts = quantized_experts(layer, scheme)

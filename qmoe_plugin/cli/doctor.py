@@ -13,8 +13,8 @@ from typer import Exit, Option
 if TYPE_CHECKING:
     import torch
 
-    from qmoe_kernels.samples import Sample
     from qmoe_kernels.selfcheck import Trial
+    from qmoe_kernels.selfcheck.samples import Sample
 
 _PACKAGES = ("qmoe", "torch", "triton", "vllm", "transformers")
 _VARIABLES = ("QMOE_", "TRITON_INTERPRET", "VLLM_BATCH_INVARIANT", "CUDA_VISIBLE_DEVICES")
@@ -104,7 +104,7 @@ def _check_layers(trials: Callable[[], list["Trial"]]) -> str:
 
 def _check_call(call: Callable[[], "torch.Tensor"]) -> str:
     from qmoe_kernels import QmoeError
-    from qmoe_kernels.backend import use_backend
+    from qmoe_kernels.backends import use_backend
     from qmoe_kernels.selfcheck import agrees
 
     found = call()
@@ -115,7 +115,7 @@ def _check_call(call: Callable[[], "torch.Tensor"]) -> str:
 
 
 def _run(device: "torch.device", only: str, repeats: int) -> Iterator[tuple[str, str]]:
-    from qmoe_kernels.samples import SAMPLES, library_calls
+    from qmoe_kernels.selfcheck.samples import SAMPLES, library_calls
 
     checks = {
         sample.name: partial(_check_layers, partial(_trials, sample, device, repeats)) for sample in SAMPLES
@@ -132,8 +132,8 @@ def _run(device: "torch.device", only: str, repeats: int) -> Iterator[tuple[str,
 
 def _compile(names: list[str], only: str) -> Iterator[tuple[str, str]]:
     from qmoe_kernels import QmoeError
-    from qmoe_kernels.triton.audit import audit
-    from qmoe_kernels.triton.target import TARGETS
+    from qmoe_kernels.selfcheck.audit import audit
+    from qmoe_kernels.triton.launching.target import TARGETS
 
     if unknown := set(names) - {"all", *TARGETS}:
         raise QmoeError(f"unknown target {unknown.pop()!r}; use all or one of {', '.join(TARGETS)}")

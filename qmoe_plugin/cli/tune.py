@@ -38,8 +38,8 @@ def tune(
 ) -> None:
     """Find the fastest kernels for a model on this GPU, keep them for later starts, and print the gain."""
     from qmoe_kernels import QmoeError
-    from qmoe_kernels.backend import default_backend
-    from qmoe_kernels.options import is_batch_invariant
+    from qmoe_kernels.backends import default_backend, load_backend
+    from qmoe_kernels.protocol.options import is_batch_invariant
     from qmoe_kernels.triton.tuning import cache
 
     if bool(model) == bool(shape):
@@ -47,12 +47,9 @@ def tune(
     if json and not json.parent.is_dir():
         raise QmoeError(f"cannot write {json}: the folder {json.parent} does not exist")
     where = open_device(device)
-    if default_backend(where) != "triton":
-        raise QmoeError(
-            "only the GPU kernels are tuned, and there is no GPU"
-            if not device
-            else f"only the GPU kernels are tuned, not those of {device}"
-        )
+    if not load_backend(default_backend(where)).compiles:
+        cause = f"not those of {device}" if device else "and there is no GPU"
+        raise QmoeError(f"only the GPU kernels are tuned, {cause}")
     if is_batch_invariant():
         raise QmoeError("batch-invariant mode never uses tuned kernels; unset VLLM_BATCH_INVARIANT")
 

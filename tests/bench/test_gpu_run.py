@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import generation
 from benchmarks.runner import Runner, Step
-from qmoe_kernels.backend import use_backend
+from qmoe_kernels.backends import use_backend
 from qmoe_plugin import from_pretrained
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/gpu_run.py"

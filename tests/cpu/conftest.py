@@ -4,7 +4,7 @@ import torch
 from qmoe_kernels.cpu import library
 
 
-def _forget_library():
+def _forget_backend():
     for cached in (library.isa, library._library, library._bind):
         getattr(cached, "cache_clear", lambda: None)()
 
@@ -19,11 +19,11 @@ def pytest_generate_tests(metafunc):
 def cap_isa(monkeypatch):
     def cap(name):
         monkeypatch.setenv("QMOE_CPU_ISA", name)
-        _forget_library()
+        _forget_backend()
 
     monkeypatch.delenv("QMOE_BACKEND", raising=False)
     yield cap
-    _forget_library()
+    _forget_backend()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from qmoe_kernels.triton.launch import INTERPRETED, assuming, target_of
+from qmoe_kernels.triton.launching.launch import INTERPRETED, assuming, target_of
 
 
 @pytest.fixture

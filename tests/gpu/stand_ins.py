@@ -69,7 +69,8 @@ def grouped_mm(a, b, ends):
     return _groups(a, b, ends, lambda rows, group: a[rows].double() @ b[group].double())
 
 
-def scaled_grouped_mm(a, b, first, second, ends):
+def scaled_grouped_mm(a, b, first, second, ends, out_dtype):
+    assert out_dtype == torch.bfloat16
     _check(_SCALED_GROUPED_MM, a, b, first, second, ends)
     assert a.shape[1] % 16 == b.shape[2] % 16 == 0
     left, right = a.double() * first[:, None], b.double() * second[:, None]

@@ -22,8 +22,8 @@ def stub_driver():
         import triton
         from triton.backends.nvidia.driver import CudaDriver
 
-        from qmoe_kernels.triton.launch import assuming
-        from qmoe_kernels.triton.target import TARGETS
+        from qmoe_kernels.triton.launching.launch import assuming
+        from qmoe_kernels.triton.launching.target import TARGETS
 
         driver = CudaDriver()
         driver.get_current_device, driver.get_current_stream = lambda: 0, lambda _: 0

@@ -7,7 +7,6 @@ import torch
 
 from qmoe_kernels import (
     CLAMPED_SWIGLU,
-    SWIGLU,
     Activation,
     QmoeError,
     embedding,
@@ -18,11 +17,11 @@ from qmoe_kernels import (
     pack,
     quantize,
 )
-from qmoe_kernels.coded import FP8_GROUP
-from qmoe_kernels.triton import linear_problem, moe_problem
-from qmoe_kernels.triton.launch import INTERPRETED, target_of
-from qmoe_kernels.triton.moe import LayerTiling
-from qmoe_kernels.triton.plans import Tiling
+from qmoe_kernels.protocol.operands import FP8_GROUP, Experts
+from qmoe_kernels.triton.launching.launch import INTERPRETED, target_of
+from qmoe_kernels.triton.loop.plans import Tiling
+from qmoe_kernels.triton.ops.linear import linear_problem
+from qmoe_kernels.triton.ops.moe import LayerTiling, moe_problem
 from qmoe_kernels.triton.tuning.choices import RANGES, trying
 from tests.kernels.oracle import assert_near, moe, real, routing
 
@@ -65,7 +64,7 @@ def test_experts(scheme):
     index[1, 0] = -1
     arguments = x.to(DEVICE), *map(packed, weights), index.to(DEVICE), shares.to(DEVICE)
     expected = fused_moe(x, *(pack(w, "reference", True) for w in weights), index, shares)
-    choices = own_candidates(moe_problem(*arguments[1:3], x.dtype, 2, None, None, SWIGLU, False, 8))
+    choices = own_candidates(moe_problem(Experts(*arguments[1:3], 8), x.dtype, 2))
     assert {choice.routing for choice in choices} == {"single", "scanned", "sorted"}
     for choice in choices:
         with trying(choice):

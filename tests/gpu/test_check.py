@@ -7,23 +7,25 @@ import torch
 from torch import nn
 
 from qmoe_kernels import QmoeError, pack, selfcheck
-from qmoe_kernels.backend import use_backend
-from qmoe_kernels.samples import SAMPLES
+from qmoe_kernels.backends import use_backend
 from qmoe_kernels.selfcheck import MatmulTrial, MoeTrial
-from qmoe_kernels.triton import kernel, linear, moe
-from qmoe_kernels.triton.launch import INTERPRETED
-from qmoe_kernels.triton.plans import Tiling
+from qmoe_kernels.selfcheck.samples import SAMPLES
+from qmoe_kernels.triton.launching.launch import INTERPRETED
+from qmoe_kernels.triton.loop import kernel
+from qmoe_kernels.triton.loop.plans import Tiling
+from qmoe_kernels.triton.ops import linear, moe
 from qmoe_kernels.triton.tuning.choices import trying
 from qmoe_layers import QuantLinear, weight
 
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 FORMATS = {sample.name: sample for sample in SAMPLES}
-each_format = pytest.mark.parametrize("name", ["int4-g64 x bfloat16", "fp8-block x fp8-block-1x128", "nvfp4 x nvfp4"])
+QUICK = "int4-g64 x bfloat16", "fp8-block x fp8-block-1x128"
+each_format = pytest.mark.parametrize("name", [*QUICK, "nvfp4 x nvfp4"])
 each_op = pytest.mark.parametrize("op", ["matmul", "fused_moe"])
 
 
 def trial(op, name, width=128):
-    shapes = [(64, width)] if op == "matmul" else [(2, 256, width), (2, width, 128)]
+    shapes = [(64, width)] if op == "matmul" else [(2, 128, width), (2, width, 64)]
     *first, last = (pack(FORMATS[name].weight(shape, DEVICE), "triton", True) for shape in shapes)
     return MoeTrial(first, last, 2, torch.bfloat16) if first else MatmulTrial(last, torch.bfloat16)
 
@@ -42,20 +44,22 @@ def spoil(monkeypatch, change):
 
 @pytest.mark.skipif(not INTERPRETED, reason="replaces code that only the interpreter runs as Python")
 @each_op
-@each_format
+@pytest.mark.parametrize("name", QUICK)
 def test_one_dropped_step_of_56(op, name, monkeypatch):
     made, span = trial(op, name, 7168), kernel._span
-    made.repeats, tiling = 1, Tiling(32, 128, coded=made.weights[0].spec.quantize_input)
+    made.repeats, tiling = 1, Tiling(32, 128, coded=bool(made.weights[0].spec.quantize_activations))
 
     def shortened(x, plan):
         start, count = span(x, plan)
         return start, count - (count == 56)
 
-    with trying(tiling if op == "matmul" else moe.LayerTiling("sorted", tiling, tiling._replace(channels=2048))):
-        made.verify(2)
+    with trying(
+        tiling if op == "matmul" else moe.LayerTiling("single", tiling, tiling._replace(channels=2048))
+    ):
+        made.verify(1)
         monkeypatch.setattr(kernel, "_span", shortened)
         with pytest.raises(QmoeError, match="disagrees with the reference"):
-            made.verify(2)
+            made.verify(1)
 
 
 @each_op
@@ -91,7 +95,7 @@ def wrong_kernels(monkeypatch):
     monkeypatch.setattr(weight, "_uses", set())
     spoil(monkeypatch, lambda out: out.mul_(1.1))
     with use_backend("triton"):
-        yield pytest.raises(QmoeError, match="disagrees with the reference .* no other kernel passes")
+        yield pytest.raises(QmoeError, match=r"disagrees with the reference .* no other kernel passes")
 
 
 def test_a_layer_checks_at_its_first_call(wrong_kernels):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from qmoe_kernels.triton.target import TARGETS
+from qmoe_kernels.triton.launching.target import TARGETS
 
 # Every target, and between them every step and scheduler and the tightest shared memory.
 COVERING = {
@@ -28,8 +28,8 @@ COVERING = {
 
 SCRIPT = """
 import json, sys
-from qmoe_kernels.triton.audit import audit
-from qmoe_kernels.triton.target import TARGETS
+from qmoe_kernels.selfcheck.audit import audit
+from qmoe_kernels.triton.launching.target import TARGETS
 
 chosen = json.loads(sys.argv[1]).items()
 print(json.dumps([vars(found) for name, work in chosen for found in audit(TARGETS[name], work.__contains__)]))

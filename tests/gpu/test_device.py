@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from qmoe_kernels import embedding, fused_moe, matmul, pack
-from qmoe_kernels.samples import SAMPLES
+from qmoe_kernels.selfcheck.samples import SAMPLES
 from tests.kernels.oracle import assert_near, routing
 
 pytestmark = pytest.mark.gpu

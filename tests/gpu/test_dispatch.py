@@ -8,11 +8,11 @@ import torch
 import triton
 
 from qmoe_kernels import fused_moe, matmul, pack, selfcheck
-from qmoe_kernels.samples import SAMPLES
-from qmoe_kernels.triton.audit import blank_weight, launches
-from qmoe_kernels.triton.binary import variant
-from qmoe_kernels.triton.launch import _compile_and_run, assuming
-from qmoe_kernels.triton.target import TARGETS
+from qmoe_kernels.selfcheck.audit import blank_weight, launches
+from qmoe_kernels.selfcheck.samples import SAMPLES
+from qmoe_kernels.triton.launching.compiling import variant
+from qmoe_kernels.triton.launching.launch import _compile_and_run, assuming
+from qmoe_kernels.triton.launching.target import TARGETS
 
 NAMED = {sample.name: sample for sample in SAMPLES}
 COUNTS = sorted(

@@ -2,7 +2,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from qmoe_kernels import QmoeError, cpu, selfcheck
+from qmoe_kernels import QmoeError, selfcheck
+from qmoe_kernels.cpu.backend import BACKEND as CPU
 from qmoe_plugin.cli.app import app
 
 
@@ -21,9 +22,9 @@ def test_a_sound_machine(device):
 
 
 def test_a_wrong_kernel_is_reported_and_the_rest_still_run(monkeypatch):
-    sound = cpu.matmul
+    sound = CPU.project
     monkeypatch.setattr(
-        cpu, "matmul", lambda x, w, bias: sound(x, w, bias) * (w.spec.scheme.name != "int4-g128-sym")
+        CPU, "project", lambda x, w, bias: sound(x, w, bias) * (w.spec.scheme.name != "int4-g128-sym")
     )
     result = doctor("--device", "cpu", "--only", "int4")
     assert result.exit_code == 1

@@ -9,8 +9,8 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from qmoe_kernels import QuantizedTensor, get_scheme, matmul, pack, quantize
 from qmoe_kernels.codes import encode_e2m1, encode_e4m3
-from qmoe_kernels.triton import codes, intrinsics
-from qmoe_kernels.triton.launch import INTERPRETED, device_function, target_of
+from qmoe_kernels.triton.launching.launch import INTERPRETED, device_function, target_of
+from qmoe_kernels.triton.primitives import codes, intrinsics
 from tests.gpu import ptx
 
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")

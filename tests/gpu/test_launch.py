@@ -5,15 +5,15 @@ import json
 SCRIPT = """
 import json, torch, triton
 from qmoe_kernels import matmul
-from qmoe_kernels.samples import Sample
-from qmoe_kernels.triton.audit import blank_weight
-from qmoe_kernels.triton.binary import compile_ahead
-from qmoe_kernels.triton.launch import recording
-from qmoe_kernels.triton.target import TARGETS
+from qmoe_kernels.selfcheck.samples import Sample
+from qmoe_kernels.selfcheck.audit import blank_weight
+from qmoe_kernels.triton.launching.compiling import compile_ahead
+from qmoe_kernels.triton.launching.launch import recording
+from qmoe_kernels.triton.launching.target import TARGETS
 from tests.gpu.stub_driver import stub_driver
 
 hooked, compiles = [], []
-triton.knobs.runtime.jit_post_compile_hook = lambda compile, **_: hooked.append(compile["specialization_data"])
+triton.knobs.runtime.jit_post_compile_hook = lambda compile, **_: hooked.append(compile)
 triton.knobs.compilation.listener = lambda cache_hit, **_: compiles.append(not cache_hit)
 w, x = blank_weight(Sample("int4-g64"), (64, 128)), torch.empty(16, 128).bfloat16()
 with stub_driver() as launched:
@@ -22,7 +22,8 @@ with stub_driver() as launched:
     compile_ahead([(launch, TARGETS["sm90"]) for launch in recorded], 600)
     for rows in (x, x[:9], x.T.contiguous().T):
         matmul(rows, w)
-    print(json.dumps([[json.loads(each)["name"] for each in hooked], compiles, launched()]))
+    described = [each["specialization_data"] for each in hooked]
+    print(json.dumps([[json.loads(each)["name"] for each in described], compiles, launched()]))
 """
 
 

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from qmoe_kernels import QmoeError, pack, quantize, selfcheck
-from qmoe_kernels.triton import gates, kernel, paired, plain, schedulers, sums
-from qmoe_kernels.triton.launch import INTERPRETED
+from qmoe_kernels.triton.launching.launch import INTERPRETED
+from qmoe_kernels.triton.layouts import paired, plain
+from qmoe_kernels.triton.loop import gates, kernel, schedulers
+from qmoe_kernels.triton.passes import sums
 
 pytestmark = pytest.mark.skipif(
     not INTERPRETED, reason="replaces code that only the interpreter runs as Python"

@@ -13,9 +13,9 @@ from qmoe_kernels import (
     quantize,
 )
 from qmoe_kernels.schemes import FP8_CHANNEL, Shift, affine, fp8_block
-from qmoe_kernels.triton import sorting
-from qmoe_kernels.triton.launch import INTERPRETED, assuming
-from qmoe_kernels.triton.target import TARGETS
+from qmoe_kernels.triton.launching.launch import INTERPRETED, assuming
+from qmoe_kernels.triton.launching.target import TARGETS
+from qmoe_kernels.triton.passes import sorting
 from tests.kernels.oracle import assert_near, moe, real, routing
 
 DEVICE = "cpu" if INTERPRETED else "cuda"

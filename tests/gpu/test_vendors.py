@@ -11,16 +11,16 @@ import torch
 
 from qmoe_kernels import pack, quantize, quantize_activations, swizzle_scales
 from qmoe_kernels.activation import CLAMPED_SWIGLU, SWIGLU, Activation
-from qmoe_kernels.coded import FP8_GROUP, Coded
-from qmoe_kernels.options import Epilogue, Options
 from qmoe_kernels.packed import WeightSpec
-from qmoe_kernels.reference.inputs import quantize_rows
+from qmoe_kernels.protocol.operands import FP8_GROUP, Coded, Experts
+from qmoe_kernels.protocol.options import CallOptions, Epilogue
+from qmoe_kernels.quantizers.activations import quantize_rows
 from qmoe_kernels.schemes import FP8_CHANNEL, FP8_TENSOR, MXFP4, MXFP8, NVFP4, get_scheme
-from qmoe_kernels.triton import vendor
-from qmoe_kernels.triton.binary import compile_launch, read_binary, variant
-from qmoe_kernels.triton.launch import INTERPRETED, assuming, recording, target_of
-from qmoe_kernels.triton.target import TARGETS
-from qmoe_kernels.triton.vendor import DENSE, MOE, layers, products
+from qmoe_kernels.selfcheck.binary import read_binary
+from qmoe_kernels.triton.launching.compiling import compile_launch, variant
+from qmoe_kernels.triton.launching.launch import INTERPRETED, assuming, recording, target_of
+from qmoe_kernels.triton.launching.target import TARGETS
+from qmoe_kernels.triton.vendor import DENSE, MOE, layers, products, ruled
 from tests.gpu import stand_ins
 from tests.kernels.oracle import assert_near, real, routing
 
@@ -83,7 +83,9 @@ def candidate(table, key, *weights):
 
     def run(x, *rest):
         with assuming(suited[0]):
-            return table[key].run(x, *packed, *rest)
+            if table is DENSE:
+                return table[key].run(x, *packed, *rest)
+            return table[key].run(x, Experts(*packed, packed[0].shape[0], *rest[2:]), *rest[:2])
 
     return run
 
@@ -195,7 +197,7 @@ def test_the_host_reads_no_tensor(key, name):
     packed = [pack(part, "triton", True) for part in weights]
     blanks = [replace(w, operands=[part.to("meta") for part in w.operands]) for w in packed]
     with assuming(TARGETS["sm90"]), recording():
-        assert MOE[key].run(x, *blanks, *route, None, None, SWIGLU, False).shape == x.shape
+        assert MOE[key].run(x, Experts(*blanks, blanks[0].shape[0]), *route).shape == x.shape
 
 
 @pytest.mark.gpu
@@ -226,7 +228,7 @@ def spec(name, shape, **changes):
     scheme, quantized = get_scheme(name), name in INPUTS
     dtype = torch.bfloat16 if scheme.is_float else torch.float32
     found = WeightSpec("triton", scheme, shape, dtype, name in ("fp8-channel", "fp8-tensor", "nvfp4"))
-    return replace(found, **{"input_scheme": INPUTS.get(name), "quantize_input": quantized} | changes)
+    return replace(found, **{"input_scheme": INPUTS.get(name), "quantize_activations": quantized} | changes)
 
 
 def suiting(table, *specs, dtype=torch.bfloat16):
@@ -263,7 +265,7 @@ def test_who_suits_which_device(name, dense, moe, deep_gemm):
 @pytest.mark.parametrize("name", ["float", *INPUTS])
 def test_what_suits_no_vendor(name, deep_gemm, monkeypatch):
     """Only with quantized activations is a quantized weight in the plain layout."""
-    good, paired = spec(name, (8, 512, 1024)), {"scale_dtype": torch.float16, "quantize_input": False}
+    good, paired = spec(name, (8, 512, 1024)), {"scale_dtype": torch.float16, "quantize_activations": False}
     for bad in replace(good, **paired), spec(name, (8, 512, 0)), spec("int4-g64", good.shape):
         assert not suiting(DENSE, replace(bad, shape=bad.shape[1:]))
         assert not suiting(MOE, good, bad) and not suiting(MOE, bad, good)
@@ -310,7 +312,7 @@ def compile_unsort():
         biases = torch.empty(4, 256), torch.empty(4, 128)
         with assuming(target), recording() as launches:
             packed = [pack(part, "triton", True) for part in weights]
-            layers.experts(product, x, *packed, *route, *biases, CLAMPED_SWIGLU, False)
+            layers.experts(product, x, Experts(*packed, packed[0].shape[0], *biases, CLAMPED_SWIGLU), *route)
         kernels |= {variant(each, target): each for each in launches if each.kernel is layers._unsort}
     assert len(kernels) == 2
     assert not any(read_binary(compile_launch(each, target)).spilled for each in kernels.values())
@@ -326,8 +328,8 @@ def test_torchs_grouped_matmul_keeps_our_contract():
         torch.randn(2, 16, 32).bfloat16(),
         torch.tensor([1, 4, 10]),
     )
-    options = Options(epilogue_key=Epilogue(doubled).key)
-    found = vendor.grouped_matmul(x.to(DEVICE), w.to(DEVICE), offsets.to(DEVICE), options)
+    options = CallOptions(epilogue_key=Epilogue(doubled).key)
+    found = ruled.grouped_matmul(x.to(DEVICE), w.to(DEVICE), offsets.to(DEVICE), options)
     products = real(x) @ real(w).mT * 2 + torch.arange(16)
     assert_near(
         found, torch.nn.functional.pad(torch.cat([products[0, 1:4], products[1, 4:10]]), (0, 0, 1, 2))
@@ -351,5 +353,5 @@ def test_cublas_gets_nvfp4_operands_that_torch_accepts(monkeypatch):
         return (left @ right.T).to(out_dtype)
 
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    found = vendor.nvfp4_matmul(a, b, bias, Options(epilogue_key=Epilogue(doubled).key))
+    found = ruled.nvfp4_matmul(a, b, bias, CallOptions(epilogue_key=Epilogue(doubled).key))
     assert_near(found, (real(a.as_tensor(w.scheme, 64)) @ real(w).T + bias) * 2 + torch.arange(16))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from qmoe_kernels import fused_moe, pack
-from qmoe_kernels.backend import BACKENDS
+from qmoe_kernels.backends import BACKENDS
 from qmoe_kernels.cpu.layout import product_of
 from qmoe_kernels.ops.fused_moe import is_fusable
 from tests.kernels import oracle

@@ -166,6 +166,18 @@ def test_a_pickle_of_the_first_release(allowed, tolerance):
     assert_near(saved["layers"][allowed](x, *routes), moe(x, *saved["weights"], *routes), tolerance)
 
 
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_is_packed_again_for_the_kernels_that_load_it(zipped, monkeypatch):
+    """Without zip, torch fills tensors only after unpickling everything."""
+    file, x, weight = io.BytesIO(), torch.randn(3, 64), quantize(torch.randn(24, 64), "int4-g32")
+    torch.save(QuantLinear.from_quantized(weight), file, _use_new_zipfile_serialization=zipped)
+    for backend in ("cpu", "reference"):
+        monkeypatch.setenv("QMOE_BACKEND", backend)
+        layer = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        assert layer.segments[0].spec.backend == backend
+        assert_near(layer(x), x.double() @ weight.dequantize(torch.float64).T)
+
+
 def test_a_pickle_whose_weights_lack_powers():
     """It holds linear layers in several schemes, each beside its weight. Every second column is zero."""
     saved = torch.load(Path(__file__).parents[1] / "fixtures/pickles/linears-5355216.pt", weights_only=False)

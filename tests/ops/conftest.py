@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qmoe_kernels.backend import BACKENDS
+from qmoe_kernels.backends import BACKENDS
 
 
 @pytest.fixture(params=BACKENDS)

@@ -12,7 +12,7 @@ from qmoe_kernels import (
     quantize_activations,
     swizzle_scales,
 )
-from qmoe_kernels.coded import FP8_GROUP, INPUT_SCHEMES
+from qmoe_kernels.protocol.operands import FP8_GROUP, INPUT_SCHEMES
 from tests.kernels.oracle import assert_near, real
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from qmoe_kernels import fused_moe, grouped_matmul, matmul, pack, quantize
-from qmoe_kernels.coded import FP8_GROUP
+from qmoe_kernels.protocol.operands import FP8_GROUP
 from qmoe_kernels.schemes import FP8_CHANNEL, FP8_TENSOR, MXFP4, MXFP8, NVFP4
 from tests.kernels.oracle import assert_near, real, routing
 
@@ -50,7 +50,7 @@ def test_each_token_is_quantized_on_its_own(run, name):
     w, x = declared(name, 24, 160)[1], (torch.randn(4, 160) * 10 ** torch.arange(-2, 2.0)[:, None]).half()
     rounded = torch.cat([real(quantize(row[None], w.input_scheme)) for row in x])
     assert_near(run(matmul, x, w), rounded @ real(w).T)
-    assert pack(w.to(DEVICE), "triton", True).spec.quantize_input
+    assert pack(w.to(DEVICE), "triton", True).spec.quantize_activations
 
 
 @pytest.mark.parametrize("rows", [5, 100], ids=["as-read", "beforehand"])
@@ -88,4 +88,4 @@ def test_packing_loses_nothing(name):
 
 def test_a_declaration_with_no_kernel_stays_weight_only():
     w = replace(quantize(torch.randn(8, 64), "int4-g32"), input_scheme=FP8_CHANNEL)
-    assert not pack(w.to(DEVICE), "triton", True).spec.quantize_input
+    assert not pack(w.to(DEVICE), "triton", True).spec.quantize_activations

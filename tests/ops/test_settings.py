@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qmoe_kernels as ops
 from qmoe_kernels import Epilogue, quantize, swizzle_scales
-from qmoe_kernels.coded import FP8_GROUP
 from qmoe_kernels.packed import as_packed
+from qmoe_kernels.protocol.operands import FP8_GROUP
 from tests.kernels.oracle import assert_near, moe, real, routing
 
 

@@ -132,4 +132,4 @@ def test_models_that_cannot_be_quantized(make, cause):
 def test_the_choice_of_activations_reaches_the_experts(tiny, allowed):
     model = qmoe.quantize_model(stock(tiny("mixtral")), "int4-g64", quantize_activations=allowed)
     stacks = [m for m in model.modules() if isinstance(m, WeightModule) and len(m.shape) == 3]
-    assert {stack.spec.weight_only for stack in stacks} == {allowed is False}
+    assert {stack.spec.quantize_activations is False for stack in stacks} == {allowed is False}

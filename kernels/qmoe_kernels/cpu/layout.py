@@ -78,7 +78,7 @@ def format_of(spec: WeightSpec) -> Format:
         header_bytes,
         spans * header_bytes + code_bytes,
         math.ceil(spans * span / _CACHE_LINE) * _CACHE_LINE * has_powers,
-        spec.weight_only,
+        spec.quantize_activations is False,
     )
 
 
@@ -101,10 +101,6 @@ def describe(spec: WeightSpec, device: torch.device) -> str:
     return f"C++ {library.isa()}, {wide} products" + f" ({narrow} for bfloat16)" * (narrow != wide)
 
 
-def quantizes_input(weight: QuantizedTensor, forced: bool) -> bool:
-    return False
-
-
 def _addresses(spec: WeightSpec, *tensors: Tensor | None) -> list[int | None]:
     return [ctypes.addressof(format_of(spec)), *(None if t is None else t.data_ptr() for t in tensors)]
 
@@ -125,21 +121,11 @@ def pack(weight: QuantizedTensor, spec: WeightSpec) -> list[Tensor]:
     return [packed, fields["row_scale"]] if spec.has_row_scale else [packed]
 
 
-def with_powers(packed: Tensor, spec: WeightSpec) -> Tensor:
-    """What `pack` gives first. Older pickles hold the bands alone, as [..., 2, ceil(N / 32), bytes]."""
-    if packed.ndim == len(spec.shape):
-        return packed
-    bands, shape = packed.flatten(-2), packed_shape(spec)
-    if not packed.is_cpu or 0 in shape:
-        return F.pad(bands, (0, shape[-1] - bands.shape[-1]))
-    packed = pages.allocate(math.prod(shape)).view(shape)
-    packed[..., : bands.shape[-1]] = bands
-    _measure_powers(*_addresses(spec, packed))
-    return packed
-
-
 def unpack(weight: PackedWeight) -> QuantizedTensor:
-    spec, packed = weight.spec, with_powers(weight.tensors[0], weight.spec).contiguous()
+    spec, packed = weight.spec, weight.tensors[0].contiguous()
+    if packed.ndim > len(spec.shape):
+        # Version 0.1.0 pickled the bands without their powers, as [..., 2, ceil(N / 32), bytes].
+        packed = F.pad(packed.flatten(-2), (0, format_of(spec).power_bytes))
     scheme, (*lead, rows, columns) = spec.scheme, spec.shape
     row_scale = weight.tensors[1] if spec.has_row_scale else None
     if scheme.is_float:

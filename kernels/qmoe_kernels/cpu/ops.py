@@ -11,6 +11,7 @@ from qmoe_kernels.cpu.layout import format_of, packed_shape
 from qmoe_kernels.cpu.library import DTYPES, function
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.packed import PackedWeight, WeightSpec
+from qmoe_kernels.protocol.operands import Experts
 
 # The arguments that `_weight`, `_bias` and `_rows` give.
 _WEIGHT, _BIAS, _ROWS = "ppp", "pi", "piip"
@@ -99,29 +100,11 @@ def grouped_matmul(
     return out
 
 
-def fused_moe(
-    x: Tensor,
-    gate_up: PackedWeight,
-    down: PackedWeight,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: Activation,
-    weight_on_input: bool,
-    layer_experts: int,
-) -> Tensor:
+def fused_moe(x: Tensor, layer: Experts, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     x, ids, shares = x.contiguous(), top_k_index.contiguous(), top_k_weights.contiguous()
-    gate_up_bias, down_bias = _dense(gate_up_bias), _dense(down_bias)
-    out = torch.empty_like(x)
-    _fused_moe(
-        *_weight(gate_up),
-        *_bias(gate_up_bias),
-        *_weight(down),
-        *_bias(down_bias),
-        *_rows(x, out),
-        *(ids.data_ptr(), DTYPES[ids.dtype], shares.data_ptr(), DTYPES[shares.dtype], ids.shape[1]),
-        ctypes.addressof(_activation(activation)),
-        weight_on_input,
-    )
+    gate_up_bias, down_bias, out = _dense(layer.gate_up_bias), _dense(layer.down_bias), torch.empty_like(x)
+    weights = *_weight(layer.gate_up), *_bias(gate_up_bias), *_weight(layer.down), *_bias(down_bias)
+    routing = ids.data_ptr(), DTYPES[ids.dtype], shares.data_ptr(), DTYPES[shares.dtype], ids.shape[1]
+    activation = ctypes.addressof(_activation(layer.activation))
+    _fused_moe(*weights, *_rows(x, out), *routing, activation, layer.weight_on_input)
     return out

@@ -35,7 +35,7 @@ def check_tensor(
 
 def check_transposable(weight: PackedWeight) -> tuple[int, int]:
     """For `x @ weight`: the width of the result, and that of x."""
-    if weight.columns is not None or weight.spec.quantize_input:
+    if weight.columns is not None or weight.spec.quantize_activations:
         cause = "reorders its inputs" if weight.columns is not None else "quantizes its inputs"
         raise QmoeError(f"transpose=False cannot be used with a weight that {cause}")
     return weight.shape[-1], weight.shape[-2]

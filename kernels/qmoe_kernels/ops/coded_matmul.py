@@ -1,17 +1,18 @@
 """`batched_matmul` and `block_scaled_matmul`: both operands are quantized. They have no gradients."""
 
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from torch import Tensor
 
-from qmoe_kernels.backend import default_backend, get_library
-from qmoe_kernels.coded import BLOCK_SCALED, FP8_GROUP, INPUT_SCHEMES, Coded
+from qmoe_kernels.backends import default_backend
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.checks import check_tensor
 from qmoe_kernels.ops.library import define
 from qmoe_kernels.ops.quantize import quantize_activations
-from qmoe_kernels.ops.settings import Settings, applying, call_with
+from qmoe_kernels.ops.settings import Settings, applying, call_with, read_call
+from qmoe_kernels.protocol.backend import get_backend
+from qmoe_kernels.protocol.operands import BLOCK_SCALED, FP8_GROUP, INPUT_SCHEMES, Coded
 from qmoe_kernels.scale_layout import tiled_shape
 from qmoe_kernels.schemes import FP8_BLOCK, Element, ScaleCode, Scheme, get_scheme
 from qmoe_kernels.tensor import QuantizedTensor
@@ -102,40 +103,23 @@ def _block_operand(
 
 
 def _kernel(
-    a: Tensor,
-    a_scales: Tensor,
-    row_scale: Tensor | None,
-    b: Tensor,
-    b_scales: Tensor,
-    name: str,
-    dtype: torch.dtype,
-    epilogue: int,
-    dependent_launch: bool,
-    label: str,
+    a: Tensor, a_scales: Tensor, row_scale: Tensor | None, b: Tensor, b_scales: Tensor, name: str, call: str
 ) -> Tensor:
     scheme, backend = INPUT_SCHEMES[name], default_backend(a.device)
-    with applying(a, dtype, epilogue, dependent_launch, label) as options:
+    with applying(call, a) as options:
         if 0 in (*a.shape, *b.shape):
-            return options.finish(_fake(a, a_scales, row_scale, b, b_scales, name, dtype).zero_(), dtype)
+            return options.finish(
+                _fake(a, a_scales, row_scale, b, b_scales, name, call).zero_(), torch.bfloat16
+            )
         operands = Coded(a, a_scales, row_scale), Coded(b, b_scales)
-        schemes, width = (
-            (scheme, FP8_BLOCK if scheme == FP8_GROUP else scheme),
-            a.shape[-1] * 8 // scheme.bits,
-        )
-        return get_library(backend).coded_matmul(*operands, schemes, width, options, backend)
+        schemes = scheme, FP8_BLOCK if scheme == FP8_GROUP else scheme
+        return get_backend(backend).coded_matmul(*operands, schemes, a.shape[-1] * 8 // scheme.bits, options)
 
 
 def _fake(
-    a: Tensor,
-    a_scales: Tensor,
-    row_scale: Tensor | None,
-    b: Tensor,
-    b_scales: Tensor,
-    name: str,
-    dtype: torch.dtype,
-    *_: Any,
+    a: Tensor, a_scales: Tensor, row_scale: Tensor | None, b: Tensor, b_scales: Tensor, name: str, call: str
 ) -> Tensor:
-    return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=dtype)
+    return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=read_call(call)[0].dtype)
 
 
 _coded_matmul = define("coded_matmul", _kernel, _fake)

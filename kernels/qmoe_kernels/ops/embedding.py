@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from qmoe_kernels.backend import get_backend
 from qmoe_kernels.ops.checks import INDEX_DTYPES, check_float_dtype, check_tensor, check_weight
 from qmoe_kernels.ops.library import define
 from qmoe_kernels.packed import PackedWeight, Weight, WeightSpec, as_packed
+from qmoe_kernels.protocol.backend import get_backend
 
 
 def embedding(ids: Tensor, w: Weight, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qmoe_kernels.backend import get_library
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.checks import INDEX_DTYPES, check_tensor, check_transposable
 from qmoe_kernels.ops.library import define
-from qmoe_kernels.ops.settings import Settings, applying, call_with, needs_gradient
+from qmoe_kernels.ops.settings import Settings, applying, call_with, needs_gradient, read_call
 from qmoe_kernels.packed import PackedWeight, Weight, WeightSpec, as_packed
+from qmoe_kernels.protocol.backend import get_backend
 
 
 def gather_matmul(
@@ -68,36 +68,21 @@ def _found(left: Tensor, right: Tensor, matrices: int) -> Tensor:
 
 
 def _kernel(
-    x: Tensor,
-    operands: list[Tensor],
-    key: str,
-    left: Tensor,
-    right: Tensor,
-    transposed: bool,
-    dtype: torch.dtype,
-    epilogue: int,
-    dependent_launch: bool,
-    label: str,
+    x: Tensor, operands: list[Tensor], key: str, left: Tensor, right: Tensor, transposed: bool, call: str
 ) -> Tensor:
     weight = PackedWeight.from_operands(operands, key).flatten()
-    with applying(x, dtype, epilogue, dependent_launch, label) as options:
+    with applying(call, x) as options:
         if 0 not in (*x.shape, *weight.shape, len(left)):
-            return get_library(weight.spec.backend).gather_matmul(x, weight, left, right, options, transposed)
-        out = _fake(x, operands, key, left, right, transposed, torch.float32).zero_()
-        return options.finish(out, dtype).masked_fill(~_found(left, right, weight.shape[0])[..., None], 0)
+            return get_backend(weight.spec.backend).gather_matmul(x, weight, left, right, options, transposed)
+        out = _fake(x, operands, key, left, right, transposed, call).zero_()
+        return options.finish(out, x.dtype).masked_fill(~_found(left, right, weight.shape[0])[..., None], 0)
 
 
 def _fake(
-    x: Tensor,
-    operands: list[Tensor],
-    key: str,
-    left: Tensor,
-    right: Tensor,
-    transposed: bool,
-    dtype: torch.dtype,
-    *_: Any,
+    x: Tensor, operands: list[Tensor], key: str, left: Tensor, right: Tensor, transposed: bool, call: str
 ) -> Tensor:
-    return x.new_empty(left.shape[0], x.shape[1], WeightSpec.decode(key).shape[transposed - 2], dtype=dtype)
+    width = WeightSpec.decode(key).shape[transposed - 2]
+    return x.new_empty(left.shape[0], x.shape[1], width, dtype=read_call(call)[0].dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -113,7 +98,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         _gather_matmul, (grad, operands, ctx.key, own, right, not ctx.transposed), {}, torch.float32
     )
     x_grad = parts.new_zeros(ctx.shape).index_add(0, left.clamp(min=0), parts).to(ctx.dtype)
-    return x_grad, [None] * len(operands), *[None] * 8
+    return x_grad, [None] * len(operands), *[None] * 5
 
 
 _gather_matmul = define("gather_matmul", _kernel, _fake)

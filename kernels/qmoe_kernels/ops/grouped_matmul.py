@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qmoe_kernels.backend import get_library
-from qmoe_kernels.groups import expert_of_rows
 from qmoe_kernels.ops.checks import INDEX_DTYPES, check_tensor, check_weight
 from qmoe_kernels.ops.library import define
-from qmoe_kernels.ops.settings import Settings, applying, call_with, needs_gradient
+from qmoe_kernels.ops.settings import Settings, applying, call_with, needs_gradient, read_call
 from qmoe_kernels.packed import PackedWeight, Weight, WeightSpec, as_packed
+from qmoe_kernels.protocol.backend import get_backend
+from qmoe_kernels.protocol.groups import expert_of_rows
 
 
 def grouped_matmul(
@@ -61,25 +61,22 @@ def _kernel(
     expert_ids: Tensor | None,
     bias: Tensor | None,
     transposed: bool,
-    dtype: torch.dtype,
-    epilogue: int,
-    dependent_launch: bool,
-    label: str,
+    call: str,
 ) -> Tensor:
     weight = PackedWeight.from_operands(operands, key)
-    with applying(x, dtype, epilogue, dependent_launch, label) as options:
+    with applying(call, x) as options:
         if 0 not in (*x.shape, *weight.shape, len(offsets) - 1):
-            library = get_library(weight.spec.backend)
-            return library.grouped_matmul(x, weight, offsets, expert_ids, bias, options, transposed)
+            backend = get_backend(weight.spec.backend)
+            return backend.grouped_matmul(x, weight, offsets, expert_ids, bias, options, transposed)
         out = x.new_zeros(len(x), weight.shape[1 + transposed], dtype=torch.float32)
         owners = _owners(x, offsets, expert_ids, weight.shape[0])
         if bias is not None:
             out += F.pad(bias, (0, 0, 0, 1))[owners]
-        return options.finish(out, dtype).masked_fill((owners == weight.shape[0])[:, None], 0)
+        return options.finish(out, x.dtype).masked_fill((owners == weight.shape[0])[:, None], 0)
 
 
 def _fake(x: Tensor, operands: list[Tensor], key: str, *rest: Any) -> Tensor:
-    transposed, dtype = rest[3:5]
+    transposed, dtype = rest[3], read_call(rest[4])[0].dtype
     return x.new_empty(x.shape[0], WeightSpec.decode(key).shape[1 + transposed], dtype=dtype)
 
 
@@ -97,7 +94,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         bias_grad = grad.new_zeros(ctx.bias_rows + 1, grad.shape[1]).index_add(0, owners, grad)[:-1]
     arguments = (grad, operands, ctx.key, offsets, expert_ids, None, not ctx.transposed)
     x_grad = call_with(_grouped_matmul, arguments, {}, ctx.dtype)
-    return x_grad, [None] * len(operands), None, None, None, bias_grad, *[None] * 5
+    return x_grad, [None] * len(operands), None, None, None, bias_grad, None, None
 
 
 _grouped_matmul = define("grouped_matmul", _kernel, _fake)

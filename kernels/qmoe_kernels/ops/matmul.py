@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qmoe_kernels.backend import get_backend, get_library
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.checks import check_tensor, check_transposable
 from qmoe_kernels.ops.gather_matmul import gather_matmul
 from qmoe_kernels.ops.library import define
-from qmoe_kernels.ops.settings import Settings, applying, call_with, needs_gradient
+from qmoe_kernels.ops.settings import Settings, applying, call_with, needs_gradient, read_call
 from qmoe_kernels.packed import PackedWeight, Weight, WeightSpec, as_packed
+from qmoe_kernels.protocol.backend import get_backend
 
 
 def matmul(
@@ -37,75 +37,53 @@ def matmul(
     if w.columns is not None:
         x = F.pad(x, (0, 1))[..., w.columns]
     flat = x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
-    differentiable = needs_gradient(x, bias)
-    if transpose and not settings and not differentiable:
-        out = _matmul(flat, w.operands, w.key, bias)
+    differentiable, arguments = needs_gradient(x, bias), (flat, w.operands, w.key, bias, not transpose)
+    if settings or differentiable:
+        op = _differentiable if differentiable else _matmul
+        out = call_with(op, arguments, settings, x.dtype, differentiable)
     else:
-        out = call_with(
-            _general, (flat, w.operands, w.key, bias, not transpose), settings, x.dtype, differentiable
-        )
+        out = _matmul(*arguments, "")
     return out if x.ndim == 2 else out.view(*x.shape[:-1], rows)
 
 
-def _bias_alone(x: Tensor, width: int, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out = x.new_zeros(len(x), width, dtype=dtype)
-    return out if bias is None else out.add_(bias)
-
-
-def _kernel(x: Tensor, operands: list[Tensor], key: str, bias: Tensor | None) -> Tensor:
-    """What serving calls. It has no settings and no gradient, since both cost time on every call."""
-    weight = PackedWeight.from_operands(operands, key)
-    if 0 in (*x.shape, *weight.shape):
-        return _bias_alone(x, weight.shape[0], bias, x.dtype)
-    return get_backend(weight.spec.backend).matmul(x, weight, bias)
-
-
-def _fake(x: Tensor, operands: list[Tensor], key: str, bias: Tensor | None) -> Tensor:
-    return x.new_empty(x.shape[0], WeightSpec.decode(key).shape[0])
-
-
-def _general_kernel(
-    x: Tensor,
-    operands: list[Tensor],
-    key: str,
-    bias: Tensor | None,
-    transposed: bool,
-    dtype: torch.dtype,
-    epilogue: int,
-    dependent_launch: bool,
-    label: str,
+def _kernel(
+    x: Tensor, operands: list[Tensor], key: str, bias: Tensor | None, transposed: bool, call: str
 ) -> Tensor:
     weight = PackedWeight.from_operands(operands, key)
-    with applying(x, dtype, epilogue, dependent_launch, label) as options:
+    with applying(call, x) as options:
         if 0 in (*x.shape, *weight.shape):
-            return options.finish(_bias_alone(x, weight.shape[transposed], bias, torch.float32), dtype)
-        return get_library(weight.spec.backend).matmul(x, weight, bias, options, transposed)
+            out = x.new_zeros(len(x), weight.shape[transposed], dtype=torch.float32)
+            return options.finish(out if bias is None else out + bias, x.dtype)
+        return get_backend(weight.spec.backend).matmul(x, weight, bias, options, transposed)
 
 
-def _general_fake(
-    x: Tensor,
-    operands: list[Tensor],
-    key: str,
-    bias: Tensor | None,
-    transposed: bool,
-    dtype: torch.dtype,
-    *_: Any,
+def _fake(
+    x: Tensor, operands: list[Tensor], key: str, bias: Tensor | None, transposed: bool, call: str
 ) -> Tensor:
-    return x.new_empty(x.shape[0], WeightSpec.decode(key).shape[transposed], dtype=dtype)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, operands, ctx.key, bias, ctx.transposed, *_ = inputs
-    ctx.dtype, ctx.has_bias = x.dtype, bias is not None
-    ctx.save_for_backward(*operands)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    operands = list(ctx.saved_tensors)
-    x_grad = call_with(_general, (grad, operands, ctx.key, None, not ctx.transposed), {}, ctx.dtype)
-    return x_grad, [None] * len(operands), None, grad.sum(0) if ctx.has_bias else None, *[None] * 5
+    return x.new_empty(x.shape[0], WeightSpec.decode(key).shape[transposed], dtype=read_call(call)[0].dtype)
 
 
 _matmul = define("matmul", _kernel, _fake)
-_general = define("general_matmul", _general_kernel, _general_fake)
-torch.library.register_autograd(_general, _backward, setup_context=_save)
+
+
+class _Differentiable(torch.autograd.Function):
+    """Kept apart from the op, where a gradient would cost time on every call that serving makes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, call: tuple[Any, ...], *operands: Tensor) -> Tensor:
+        ctx.key, ctx.transposed, *options = call
+        ctx.dtype, ctx.has_bias = x.dtype, bias is not None
+        ctx.save_for_backward(*operands)
+        return _matmul(x, list(operands), ctx.key, bias, ctx.transposed, *options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        op = _differentiable if needs_gradient(grad) else _matmul
+        x_grad = call_with(
+            op, (grad, list(ctx.saved_tensors), ctx.key, None, not ctx.transposed), {}, ctx.dtype
+        )
+        return x_grad, grad.sum(0) if ctx.has_bias else None, None, *[None] * len(ctx.saved_tensors)
+
+
+def _differentiable(x: Tensor, operands: list[Tensor], key: str, bias: Tensor | None, *rest: Any) -> Tensor:
+    return _Differentiable.apply(x, bias, (key, *rest), *operands)

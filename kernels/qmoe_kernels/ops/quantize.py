@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from qmoe_kernels.backend import default_backend, get_library
-from qmoe_kernels.coded import FP8_GROUP, INPUT_SCHEMES, Coded, has_tiled_scales
+from qmoe_kernels.backends import default_backend
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.checks import check_float_dtype, check_tensor
 from qmoe_kernels.ops.embedding import restore_columns
 from qmoe_kernels.ops.library import define
 from qmoe_kernels.packed import PackedWeight, Weight, WeightSpec, as_packed
+from qmoe_kernels.protocol.backend import get_backend
+from qmoe_kernels.protocol.operands import FP8_GROUP, INPUT_SCHEMES, Coded, has_tiled_scales
 from qmoe_kernels.quantizers.driver import check_finite
 from qmoe_kernels.scale_layout import tiled_shape
 from qmoe_kernels.schemes import FP8_BLOCK, SCHEMES, ScaleCode, Scheme, Shift, get_scheme
@@ -51,7 +52,7 @@ def _has_row_scale(scheme: Scheme) -> bool:
 def _activations_kernel(x: Tensor, name: str, input_scale: Tensor | None) -> list[Tensor]:
     if len(x) == 0:
         return _activations_fake(x, name, input_scale)
-    coded = get_library(default_backend(x.device)).quantize_activations(x, INPUT_SCHEMES[name], input_scale)
+    coded = get_backend(default_backend(x.device)).quantize_activations(x, INPUT_SCHEMES[name], input_scale)
     return [part.contiguous() for part in coded if part is not None]
 
 
@@ -95,7 +96,7 @@ def _affine_kernel(weight: Tensor, name: str, scale: Tensor | None, offset: Tens
     for tensor in (weight, scale, offset):
         if tensor is not None:
             check_finite(tensor)
-    return get_library(default_backend(weight.device)).quantize_affine(weight, SCHEMES[name], scale, offset)
+    return get_backend(default_backend(weight.device)).quantize_affine(weight, SCHEMES[name], scale, offset)
 
 
 def _affine_fake(weight: Tensor, name: str, scale: Tensor | None, offset: Tensor | None) -> list[Tensor]:
@@ -115,7 +116,7 @@ def _dequantize_kernel(operands: list[Tensor], key: str, dtype: torch.dtype) -> 
     weight = PackedWeight.from_operands(operands, key)
     if 0 in weight.shape:
         return _dequantize_fake(operands, key, dtype)
-    return get_library(weight.spec.backend).dequantize(weight.flatten(), dtype).view(weight.shape)
+    return get_backend(weight.spec.backend).dequantize(weight.flatten(), dtype).view(weight.shape)
 
 
 def _dequantize_fake(operands: list[Tensor], key: str, dtype: torch.dtype) -> Tensor:

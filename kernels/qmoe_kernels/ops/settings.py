@@ -1,6 +1,7 @@
 """The keywords that every matmul takes, and how they cross an op's boundary."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import TypedDict
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qmoe_kernels.ops.checks import check_float_dtype
-from qmoe_kernels.options import Elementwise, Epilogue, Options, apply_elementwise
+from qmoe_kernels.protocol.options import DEFAULTS, CallOptions, Elementwise, Epilogue, apply_elementwise
 
 
 class Settings(TypedDict, total=False):
@@ -43,7 +44,7 @@ def call_with(
     differentiable: bool = False,
     kept: Callable[[], Tensor] | None = None,
 ) -> Tensor:
-    """`op(*arguments, dtype, epilogue key, dependent launch, label)`, with a pass after it if need be.
+    """`op(*arguments, call)`, with a pass after it if need be. `call` is text that `read_call` reads.
 
     `dtype` is the default for the result. `kept` gives the rows that the epilogue may change.
     """
@@ -52,26 +53,37 @@ def call_with(
             raise TypeError(f"unexpected keyword argument {name!r}; the settings are {', '.join(_NAMES)}")
     dtype, epilogue = settings.get("out_dtype") or dtype, settings.get("epilogue")
     check_float_dtype("a matmul", dtype)
-    launch = settings.get("dependent_launch", True), settings.get("label") or ""
+    launch = f"{bool(settings.get('dependent_launch', True))};{settings.get('label') or ''}"
     if epilogue is None:
-        return op(*arguments, dtype, 0, *launch)
+        return op(*arguments, f"{dtype};0;{launch}")
     if isinstance(epilogue, Epilogue):
         if not differentiable:
-            return op(*arguments, dtype, epilogue.key, *launch)
+            return op(*arguments, f"{dtype};{epilogue.key};{launch}")
         epilogue = epilogue.function
-    out = apply_elementwise(epilogue, op(*arguments, torch.float32, 0, *launch))
+    out = apply_elementwise(epilogue, op(*arguments, f"{torch.float32};0;{launch}"))
     return (out if kept is None else torch.where(kept()[..., None], out, 0)).to(dtype).contiguous()
 
 
+@functools.lru_cache(1024)
+def read_call(call: str) -> tuple[CallOptions, str]:
+    """The options for the back end, and the label. Empty text means the defaults."""
+    if not call:
+        return DEFAULTS, ""
+    dtype, epilogue, dependent, label = call.split(";", 3)
+    return CallOptions(
+        getattr(torch, dtype.removeprefix("torch.")), int(epilogue), dependent == "True"
+    ), label
+
+
+def applying(call: str, x: Tensor) -> contextlib.AbstractContextManager[CallOptions]:
+    """Inside an op: the options, under the label."""
+    options, label = read_call(call)
+    return _labelled(options, label, x.is_cuda) if label else contextlib.nullcontext(options)
+
+
 @contextlib.contextmanager
-def applying(
-    x: Tensor, dtype: torch.dtype, epilogue: int, dependent_launch: bool, label: str
-) -> Iterator[Options]:
-    """Inside an op: the settings for the back end, under the label."""
-    with contextlib.ExitStack() as ranges:
-        if label:
-            ranges.enter_context(torch.profiler.record_function(label))
-        if label and x.is_cuda:
-            torch.cuda.nvtx.range_push(label)
-            ranges.callback(torch.cuda.nvtx.range_pop)
-        yield Options(dtype, epilogue, dependent_launch)
+def _labelled(options: CallOptions, label: str, on_gpu: bool) -> Iterator[CallOptions]:
+    # NVTX takes a label as a format string.
+    nvtx = torch.cuda.nvtx.range("{}", label) if on_gpu else contextlib.nullcontext()
+    with torch.profiler.record_function(label), nvtx:
+        yield options

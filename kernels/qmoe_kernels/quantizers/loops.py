@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from qmoe_kernels.backend import default_backend
+from qmoe_kernels.backends import default_backend
 from qmoe_kernels.codes import decode_elements, encode_e2m1, encode_e4m3, pack_bits
 from qmoe_kernels.quantizers.levels import Levels
 from qmoe_kernels.schemes import Element, Scheme, Shift

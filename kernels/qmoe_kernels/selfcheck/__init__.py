@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from qmoe_kernels.errors import QmoeError
-from qmoe_kernels.options import is_batch_invariant
 from qmoe_kernels.packed import PackedWeight
+from qmoe_kernels.protocol.options import is_batch_invariant
 from qmoe_kernels.selfcheck.bounds import agrees
 from qmoe_kernels.selfcheck.trials import EmbeddingTrial, MatmulTrial, MoeTrial, Trial, random_values
 
@@ -37,7 +37,7 @@ _checked: set[Hashable] = set()
 def _key(trial: Trial) -> Hashable:
     """Shapes count only where they choose among compiled variants."""
     kinds = [
-        (weight.key if weight.spec.backend == "triton" else replace(weight.spec, shape=()), weight.device)
+        (weight.key if trial.compiles else replace(weight.spec, shape=()), weight.device)
         for weight in trial.weights
     ]
     return trial.op, *kinds, trial.settings, is_batch_invariant()
@@ -69,7 +69,7 @@ def check(trials: Iterable[Trial], tune_seconds: float | None = 0) -> list[str]:
 def _run(trials: list[Trial], tune_seconds: float | None) -> list[str]:
     subjects: list[Any] = []
     for trial in trials:
-        if trial.weights[-1].spec.backend != "triton":
+        if not trial.compiles:
             trial = trial.small()
         elif trial.problem is not None:
             subjects.append(trial)

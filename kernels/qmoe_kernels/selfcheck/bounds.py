@@ -39,4 +39,4 @@ def wrong_rows(found: Tensor, expected: Tensor, tolerance: float = TOLERANCE) ->
 
 def agrees(found: Tensor, expected: Tensor) -> bool:
     """Whether every row of two results of the same shape is within the bounds."""
-    return not wrong_rows(*(part.reshape(-1, part.shape[-1]) for part in (found, expected))).any()
+    return not wrong_rows(found.reshape(-1, found.shape[-1]), expected.reshape(-1, found.shape[-1])).any()

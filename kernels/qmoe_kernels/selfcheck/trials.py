@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from qmoe_kernels.activation import SWIGLU, Activation
-from qmoe_kernels.backend import get_library
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.embedding import embedding
 from qmoe_kernels.ops.fused_moe import fused_moe, is_fusable
 from qmoe_kernels.ops.matmul import matmul
 from qmoe_kernels.packed import PackedWeight, pack
+from qmoe_kernels.protocol.backend import get_backend
+from qmoe_kernels.protocol.operands import Experts
 from qmoe_kernels.quantizers import quantize
 from qmoe_kernels.selfcheck.bounds import REQUANTIZED_TOLERANCE, TOLERANCE, wrong_rows
 from qmoe_kernels.shards import stack
@@ -35,12 +36,12 @@ def random_values(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devi
 def _stand_in(weight: PackedWeight, shape: tuple[int, ...]) -> PackedWeight:
     values = random_values(shape, torch.bfloat16, weight.device) / shape[-1] ** 0.5
     spec = weight.spec
-    return pack(quantize(values, spec.scheme), spec.backend, False if spec.weight_only else None)
+    return pack(quantize(values, spec.scheme), spec.backend, spec.quantize_activations)
 
 
 def _as_reference(weight: PackedWeight, experts: list[int] | None = None) -> PackedWeight:
     tensor = weight.unpack() if experts is None else stack([weight[expert].unpack() for expert in experts])
-    return pack(tensor, "reference", weight.spec.quantize_input)
+    return pack(tensor, "reference", bool(weight.spec.quantize_activations))
 
 
 def _repeated(probes: Tensor, tokens: int) -> Tensor:
@@ -82,6 +83,10 @@ class Trial(ABC):
     @abstractmethod
     def reference(self, seed: int) -> Tensor:
         """The reference's result for the probes."""
+
+    @property
+    def compiles(self) -> bool:
+        return get_backend(self.weights[-1].spec.backend).compiles
 
     @property
     def problem(self) -> Any:
@@ -153,7 +158,9 @@ class MatmulTrial(Trial):
 
     @property
     def problem(self) -> Any:
-        return get_library("triton").linear_problem(self.weight, self.dtype, self.bias)
+        from qmoe_kernels.triton.ops.linear import linear_problem
+
+        return linear_problem(self.weight, self.dtype, self.bias)
 
     def small(self) -> Self:
         return replace(self, weight=_stand_in(self.weight, (32, 256)), bias=None)
@@ -218,7 +225,7 @@ class MoeTrial(Trial):
     op = "fused_moe"
 
     def __post_init__(self) -> None:
-        if self.down.spec.quantize_input and self.down.spec.input_scheme is not None:
+        if self.down.spec.quantize_activations and self.down.spec.input_scheme is not None:
             self.tolerance = REQUANTIZED_TOLERANCE[self.down.spec.input_scheme.bits]
 
     @property
@@ -226,20 +233,20 @@ class MoeTrial(Trial):
         return (*self.gate_up, self.down)
 
     @property
-    def _options(self) -> tuple[Any, ...]:
-        return self.activation, self.weight_on_input, self.layer_experts or self.down.shape[0]
-
-    @property
     def settings(self) -> Hashable:
         biases = _dtype_of(self.gate_up_bias), _dtype_of(self.down_bias)
-        return self.top_k, self.dtype, *biases, *self._options, is_fusable(self.gate_up, self.down)
+        options = self.activation, self.weight_on_input, self.layer_experts or self.down.shape[0]
+        return self.top_k, self.dtype, *biases, *options, is_fusable(self.gate_up, self.down)
 
     @property
     def problem(self) -> Any:
+        from qmoe_kernels.triton.ops.moe import moe_problem
+
         if not is_fusable(self.gate_up, self.down):
             return None
-        arguments = *self.weights, self.dtype, self.top_k, self.gate_up_bias, self.down_bias, *self._options
-        return get_library("triton").moe_problem(*arguments)
+        rest = self.gate_up_bias, self.down_bias, self.activation, self.weight_on_input
+        layer = Experts(self.gate_up[0], self.down, self.layer_experts or self.down.shape[0], *rest)
+        return moe_problem(layer, self.dtype, self.top_k)
 
     @property
     def token_bytes(self) -> int:
@@ -254,9 +261,11 @@ class MoeTrial(Trial):
         )
 
     def token_counts(self) -> list[int]:
-        if self.down.spec.backend != "triton":
+        if not self.compiles:
             return super().token_counts()
-        return get_library("triton").grouped_token_counts(self.weights, self.top_k, self.dtype)
+        from qmoe_kernels.triton.ops.matmuls import grouped_token_counts
+
+        return grouped_token_counts(self.weights, self.top_k, self.dtype)
 
     @property
     def _chosen(self) -> list[int]:

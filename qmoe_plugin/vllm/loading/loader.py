@@ -17,7 +17,7 @@ from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from qmoe_kernels import QmoeError
-from qmoe_kernels.backend import default_backend
+from qmoe_kernels.backends import default_backend
 from qmoe_plugin.checkpoint import Checkpoint, StoredExperts, checkpoint_from_tensors, open_checkpoint
 from qmoe_plugin.checkpoint.config import without_quantization
 from qmoe_plugin.loading.builder import Builder

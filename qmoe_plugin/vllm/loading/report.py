@@ -35,7 +35,9 @@ def describe(model: nn.Module, dtype: torch.dtype) -> list[str]:
         if module.scheme.is_float:
             floats.append(name.replace(".quantized", ""))
         else:
-            inputs = f" with {module.spec.input_scheme} activations" if module.spec.quantize_input else ""
+            inputs = (
+                f" with {module.spec.input_scheme} activations" if module.spec.quantize_activations else ""
+            )
             users[f"{module.scheme}{inputs} on the {packed.kernel} kernel"].append(owner)
     held = 0
     for name, parameter in model.named_parameters():

@@ -1,1 +1,1 @@
-"""Letting the device check and choose among the kernels for a layer."""
+"""Choosing a layer's kernels: by a rule, or by what its device checks and times."""

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from qmoe_kernels.options import is_batch_invariant
 from qmoe_kernels.packed import WeightSpec
-from qmoe_kernels.triton.launch import setting
-from qmoe_kernels.triton.target import Target
+from qmoe_kernels.protocol.options import is_batch_invariant
+from qmoe_kernels.triton.launching.launch import setting
+from qmoe_kernels.triton.launching.target import Target
 
 RANGES = tuple(2**power for power in range(15))
 """The most tokens of each range. The last also takes all larger batches."""

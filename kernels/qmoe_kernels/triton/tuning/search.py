@@ -17,10 +17,10 @@ from typing import Protocol
 import torch
 
 from qmoe_kernels.errors import QmoeError
-from qmoe_kernels.options import is_batch_invariant
-from qmoe_kernels.triton.binary import compile_ahead
-from qmoe_kernels.triton.launch import INTERPRETED, Launch, recording
-from qmoe_kernels.triton.target import Target
+from qmoe_kernels.protocol.options import is_batch_invariant
+from qmoe_kernels.triton.launching.compiling import compile_ahead
+from qmoe_kernels.triton.launching.launch import INTERPRETED, Launch, recording
+from qmoe_kernels.triton.launching.target import Target
 from qmoe_kernels.triton.tuning import cache
 from qmoe_kernels.triton.tuning.cache import Record
 from qmoe_kernels.triton.tuning.choices import RANGES, Choice, Problem, trying

@@ -6,6 +6,8 @@ from statistics import median
 
 import torch
 
+from qmoe_kernels.compat import idle_gpu
+
 _ROUNDS = 9
 _HEAD_START_CYCLES = 2_000_000
 
@@ -23,7 +25,7 @@ def device_seconds(call: Callable[[], object], device: torch.device) -> float:
         other = torch.empty(2 * torch.cuda.get_device_properties(device).L2_cache_size // 4, device=device)
         rounds = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_ROUNDS)]
         for start, stop in rounds:
-            torch.cuda._sleep(_HEAD_START_CYCLES)
+            idle_gpu(_HEAD_START_CYCLES)
             other.sum()
             start.record()
             call()

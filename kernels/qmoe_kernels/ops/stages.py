@@ -1,0 +1,76 @@
+"""The stages of a layer of experts, each as an op of its own. Gradients pass through them all."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qmoe_kernels.compat import assert_on_device
+from qmoe_kernels.ops.grouped_matmul import grouped_matmul
+from qmoe_kernels.packed import UNPACKED, PackedWeight
+from qmoe_kernels.protocol.backend import get_backend
+
+
+class Pairs(NamedTuple):
+    """Token-expert pairs, sorted by expert. Between `gather` and `combine`, each has a row.
+
+    `order` [T, k] holds the pairs' places in the routing. Expert e has the rows `offsets[e]:offsets[e + 1]`.
+    `shares` [T * k, 1] are the router's weights, and zero for a pair with no expert.
+    """
+
+    order: Tensor
+    offsets: Tensor
+    shares: Tensor
+    weight_on_input: bool
+
+    def gather(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Each pair's token."""
+        rows = x.to(dtype)[self.order.flatten() // self.order.shape[1]]
+        return (rows * self.shares).to(dtype) if self.weight_on_input else rows
+
+    def project(
+        self, rows: Tensor, segments: Sequence[PackedWeight], bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """Each row times its expert's segments, side by side."""
+        heights = [segment.shape[1] for segment in segments]
+        biases = [None] * len(segments) if bias is None else bias.split(heights, dim=1)
+        parts = [
+            grouped_matmul(rows, segment, self.offsets, bias=part, out_dtype=dtype)
+            for segment, part in zip(segments, biases, strict=True)
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def combine(self, results: Tensor) -> Tensor:
+        """Each token's weighted sum, in float32."""
+        weighted = results.float() if self.weight_on_input else results.float() * self.shares
+        return weighted[self.order.flatten().argsort()].view(*self.order.shape, results.shape[1]).sum(1)
+
+
+def route(top_k_index: Tensor, top_k_weights: Tensor, experts: int, weight_on_input: bool) -> Pairs:
+    in_range = (top_k_index >= -1) & (top_k_index <= experts)
+    assert_on_device(in_range.all(), "an expert id is out of range")
+    ids, order = top_k_index.flatten().sort(stable=True)
+    offsets = torch.searchsorted(ids, torch.arange(experts + 1, device=ids.device, dtype=ids.dtype))
+    shares = torch.where((ids >= 0) & (ids < experts), top_k_weights.flatten()[order].float(), 0.0)
+    return Pairs(order.view(top_k_index.shape), offsets, shares[:, None], weight_on_input)
+
+
+class Dtypes(NamedTuple):
+    """Of what each projection takes, and of what it gives."""
+
+    inputs: torch.dtype
+    results: torch.dtype
+
+
+@torch.compiler.assume_constant_result
+def _slow_in_float32(backend: str) -> bool:
+    return backend != UNPACKED and get_backend(backend).slow_in_float32
+
+
+def working_dtypes(dtype: torch.dtype, down: PackedWeight, needs_range: bool) -> Dtypes:
+    """Float16 lacks the range for what lies between the stages, and for its gradients. Unless that
+    `needs_range`, a back end that is slow in float32 keeps float16 inputs, as its fused kernel does.
+    """
+    wide = torch.float32 if dtype == torch.float16 else dtype
+    return Dtypes(dtype if _slow_in_float32(down.spec.backend) and not needs_range else wide, wide)

@@ -1,0 +1,1 @@
+"""Compiling and starting kernels, for a device or only on paper."""

@@ -1,0 +1,1 @@
+"""The main loop that every matmul runs, and the parts that are passed into it."""

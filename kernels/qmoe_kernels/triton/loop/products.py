@@ -1,0 +1,70 @@
+"""Starting the main loop: its input, its output and its grid."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qmoe_kernels.packed import PackedWeight
+from qmoe_kernels.triton.launching.launch import aligned, cdiv, launch
+from qmoe_kernels.triton.layouts.operands import Operand
+from qmoe_kernels.triton.loop import copies, inputs
+from qmoe_kernels.triton.loop.inputs import Input
+from qmoe_kernels.triton.loop.kernel import Output, Plan, product
+
+
+def run(
+    plan: Plan,
+    x: Input,
+    w: Operand,
+    out: Output,
+    route: Any,
+    slots: int,
+    count: int,
+    groups: int = 1,
+    dependent: bool = True,
+    splits: int = 1,
+) -> None:
+    blocks, copier = slots * cdiv(out.width, plan.columns), None
+    if plan.persistent:
+        # Two blocks of four warps share a processor.
+        blocks = min(blocks, plan.target.processors * 8 // plan.warps)
+        copier = copies.descriptor(w, out.width, plan)
+    arguments = (x, w, copier, out, route, count, groups, slots, plan)
+    launch(
+        product,
+        (blocks, splits),
+        out.data.device,
+        *arguments,
+        dependent=dependent,
+        num_warps=plan.warps,
+        num_stages=plan.stages,
+    )
+
+
+def output(
+    like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None, bias: Tensor | None = None
+) -> Output:
+    return Output(like.new_empty(shape, dtype=dtype), shape[-1], None if bias is None else aligned(bias))
+
+
+def read_input(
+    x: Tensor,
+    weight: PackedWeight,
+    coded: bool,
+    ids: Tensor | None = None,
+    top_k: int = 1,
+    shares: Tensor | None = None,
+) -> Input:
+    """x, quantized first if `coded`: then once for each of `ids`, if those are given."""
+    spec = weight.spec
+    source = inputs.float_input(x, weight.input_scale if spec.quantize_activations else None, shares)
+    if not coded or spec.input_scheme is None:
+        return source
+    return Input(inputs.quantize(source, spec.input_scheme, x.shape[0] * top_k, ids, top_k))
+
+
+def most_slots(rows: int, groups: int, height: int) -> int:
+    """How many tiles that many rows can need, however they fall into groups."""
+    used = min(groups, rows)
+    return used + (rows - used) // height

@@ -1,0 +1,1 @@
+"""The small kernels before, after and beside the main loop."""

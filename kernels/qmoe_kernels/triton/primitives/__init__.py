@@ -1,0 +1,1 @@
+"""Small device functions: conversions, element codes, and numbers of any dtype."""
