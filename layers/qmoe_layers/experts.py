@@ -6,7 +6,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from qmoe_kernels import SWIGLU, Activation, QmoeError, QuantizedTensor, Scheme, fused_moe, quantize
+from qmoe_kernels import (
+    SWIGLU,
+    Activation,
+    PackedWeight,
+    QuantizedTensor,
+    Scheme,
+    fused_moe,
+    quantize,
+)
+from qmoe_kernels.ops.fused_moe import check_experts
 from qmoe_kernels.selfcheck import MoeTrial, Trial
 from qmoe_kernels.shards import join_rows
 from qmoe_layers.weight import WeightModule, check_at_first_use, frozen
@@ -38,6 +47,10 @@ class ExpertBank(nn.Module):
         self.members = tuple(range(down.shape[0]) if members is None else members)
         self.register_buffer("slots", None, persistent=False)
 
+    @property
+    def weights(self) -> tuple[list[PackedWeight], PackedWeight]:
+        return [segment.packed for segment in self.gate_up], self.down.packed
+
     def place_in(self, num_experts: int) -> None:
         """Set `slots[expert + 1]` to each expert's position here, or -1, unless this is the whole layer."""
         if self.members != tuple(range(num_experts)):
@@ -57,7 +70,7 @@ class ExpertBank(nn.Module):
         index, top_k = top_k_index, top_k_index.shape[-1]
         if self.slots is not None:
             index = self.slots.index_select(0, index.flatten() + 1).view(index.shape).to(index.dtype)
-        gate_up, down = [segment.packed for segment in self.gate_up], self.down.packed
+        gate_up, down = self.weights
         settings = top_k, activation, weight_on_input, layer_experts
         detail = *settings, *[segment.key for segment in gate_up]
         check_at_first_use(down, x, detail, lambda: self.trials(x.dtype, *settings))
@@ -72,8 +85,8 @@ class ExpertBank(nn.Module):
 
     def trials(self, dtype: torch.dtype, top_k: int, *settings: Any) -> list[Trial]:
         """What checks the kernels of `forward`, whose last three arguments are the `settings`."""
-        weights = [segment.packed for segment in self.gate_up], self.down.packed
-        return [MoeTrial(*weights, top_k, dtype, self.gate_up_bias, self.down_bias, *settings)] * (top_k > 0)
+        biases = self.gate_up_bias, self.down_bias
+        return [MoeTrial(*self.weights, top_k, dtype, *biases, *settings)] * (top_k > 0)
 
 
 class QuantExperts(nn.Module):
@@ -94,7 +107,7 @@ class QuantExperts(nn.Module):
         self.banks: Sequence[ExpertBank] = nn.ModuleList(banks)  # type: ignore[assignment]
         self.num_experts, self.activation, self.weight_on_input = num_experts, activation, weight_on_input
         for bank in banks:
-            _check_shapes(bank, activation)
+            check_experts(*bank.weights, bank.gate_up_bias, bank.down_bias, activation)
             bank.place_in(num_experts)
 
     @classmethod
@@ -156,22 +169,3 @@ class QuantExperts(nn.Module):
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, activation={self.activation.function}"
-
-
-def _check_shapes(bank: ExpertBank, activation: Activation) -> None:
-    down, first = bank.down.shape, bank.gate_up[0].shape
-    if len(down) != 3:
-        raise QmoeError(f"expected down of shape [experts, hidden, intermediate], found {list(down)}")
-    experts, hidden, intermediate = down
-    projected = intermediate * (2 if activation.gated else 1)
-    found = (*first[:-2], sum(segment.shape[-2] for segment in bank.gate_up), first[-1])
-    for name, shape, expected in (
-        ("gate_up", found, (experts, projected, hidden)),
-        ("gate_up_bias", getattr(bank.gate_up_bias, "shape", None), (experts, projected)),
-        ("down_bias", getattr(bank.down_bias, "shape", None), (experts, hidden)),
-    ):
-        if shape not in (None, expected):
-            raise QmoeError(
-                f"down of shape {list(down)} needs {name} of shape {list(expected)}, "
-                f"found {list(shape or ())}"
-            )

@@ -48,24 +48,20 @@ def fused_moe(
         for part in ([gate_up] if isinstance(gate_up, (PackedWeight, QuantizedTensor, Tensor)) else gate_up)
     ]
     down = as_packed(down)
-    check_weight("down", down, "EHI")
-    experts, hidden, intermediate = down.shape
-    projected, device = intermediate * (2 if activation.gated else 1), down.device
-    _check_segments(segments, (experts, projected, hidden), down)
+    check_experts(segments, down, gate_up_bias, down_bias, activation)
+    (experts, hidden, _), device = down.shape, down.device
     check_tensor("x", x, (*x.shape[:1], hidden), device)
     routing = (x.shape[0], *top_k_index.shape[-1:])
     check_tensor("top_k_index", top_k_index, routing, device, INDEX_DTYPES)
     check_tensor("top_k_weights", top_k_weights, routing, device)
-    check_tensor("gate_up_bias", gate_up_bias, (experts, projected), device)
-    check_tensor("down_bias", down_bias, (experts, hidden), device)
 
     differentiable = needs_gradient(x, top_k_weights, gate_up_bias, down_bias)
     if differentiable or not is_fusable(segments, down):
         pairs = route(top_k_index, top_k_weights, experts, weight_on_input)
-        dtypes = working_dtypes(x.dtype, down, differentiable or weight_on_input)
-        rows = pairs.project(pairs.gather(x, dtypes.inputs), segments, gate_up_bias, dtypes.results)
-        inner = activation(rows.float()).to(dtypes.inputs)
-        results = pairs.project(inner, [down], down_bias, dtypes.results)
+        taken, given = working_dtypes(x.dtype, down, differentiable or weight_on_input)
+        projected = pairs.project(pairs.gather(x, taken), segments, gate_up_bias, given)
+        inner = activation(projected.float()).to(taken)
+        results = pairs.project(inner, [down], down_bias, given)
         return pairs.combine(results).to(x.dtype)
     constants = [activation.alpha, activation.limit, activation.up_offset]
     return _fused_moe(
@@ -81,18 +77,29 @@ def is_fusable(gate_up: Sequence[PackedWeight], down: PackedWeight) -> bool:
     return plain and down.shape[2] > 0 and gate_up[0].spec.backend == down.spec.backend
 
 
-def _check_segments(segments: list[PackedWeight], shape: tuple[int, int, int], down: PackedWeight) -> None:
-    rows = 0
-    for segment in segments:
+def check_experts(
+    gate_up: Sequence[PackedWeight],
+    down: PackedWeight,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: Activation,
+) -> None:
+    """Refuses weights and biases that do not make a layer."""
+    check_weight("down", down, "EHI")
+    (experts, hidden, intermediate), device, rows = down.shape, down.device, 0
+    shape = experts, intermediate * (2 if activation.gated else 1), hidden
+    for segment in gate_up:
         check_weight("gate_up", segment, "ENH")
-        if segment.device != down.device:
-            raise QmoeError(f"gate_up is on {segment.device} but down is on {down.device}")
+        if segment.device != device:
+            raise QmoeError(f"gate_up is on {segment.device} but down is on {device}")
         rows += segment.shape[1]
-    if rows != shape[1] or any(segment.shape[::2] != shape[::2] for segment in segments):
-        found = " and ".join(str(list(segment.shape)) for segment in segments)
+    if rows != shape[1] or any(segment.shape[::2] != shape[::2] for segment in gate_up):
+        found = " and ".join(str(list(segment.shape)) for segment in gate_up)
         raise QmoeError(
             f"down of shape {list(down.shape)} needs gate_up of shape {list(shape)}, found {found}"
         )
+    check_tensor("gate_up_bias", gate_up_bias, shape[:2], device)
+    check_tensor("down_bias", down_bias, (experts, hidden), device)
 
 
 _activation = functools.cache(Activation)

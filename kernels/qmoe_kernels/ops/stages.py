@@ -56,21 +56,15 @@ def route(top_k_index: Tensor, top_k_weights: Tensor, experts: int, weight_on_in
     return Pairs(order.view(top_k_index.shape), offsets, shares[:, None], weight_on_input)
 
 
-class Dtypes(NamedTuple):
-    """Of what each projection takes, and of what it gives."""
-
-    inputs: torch.dtype
-    results: torch.dtype
-
-
 @torch.compiler.assume_constant_result
 def _slow_in_float32(backend: str) -> bool:
     return backend != UNPACKED and get_backend(backend).slow_in_float32
 
 
-def working_dtypes(dtype: torch.dtype, down: PackedWeight, needs_range: bool) -> Dtypes:
-    """Float16 lacks the range for what lies between the stages, and for its gradients. Unless that
-    `needs_range`, a back end that is slow in float32 keeps float16 inputs, as its fused kernel does.
+def working_dtypes(dtype: torch.dtype, down: PackedWeight, needs_range: bool) -> tuple[torch.dtype, ...]:
+    """Of what each projection takes and gives. Float16 lacks the range for that, and for gradients.
+
+    Unless it `needs_range`, a back end that is slow in float32 takes float16, as its fused kernel does.
     """
     wide = torch.float32 if dtype == torch.float16 else dtype
-    return Dtypes(dtype if _slow_in_float32(down.spec.backend) and not needs_range else wide, wide)
+    return dtype if _slow_in_float32(down.spec.backend) and not needs_range else wide, wide
