@@ -1,6 +1,7 @@
 """What a transformers experts module computes, found from the module itself."""
 
 import math
+from collections.abc import Iterator
 from itertools import product
 
 import torch
@@ -62,13 +63,21 @@ def activation_of(experts: nn.Module, name: str) -> Activation:
     magnitudes = torch.logspace(-2, 3, 21, dtype=torch.float64, device="cpu")
     gate, up = torch.cartesian_prod(*[torch.cat([-magnitudes, magnitudes])] * 2).T
     expected = _apply(experts, gate, up) if gated else experts.act_fn(up)  # type: ignore[operator]
-    alphas = (1.0, *_numbers(experts, "alpha", "swiglu_alpha"))
-    limits = (math.inf, *_numbers(experts, "limit", "swiglu_limit"))
-    for function, alpha, limit, up_offset in product(Nonlinearity, alphas, limits, (0.0, 1.0)):
-        activation = Activation(function, gated, alpha, limit, up_offset)
+    for activation in _candidates(experts, gated):
         if torch.allclose(activation(torch.cat([gate, up]) if gated else up), expected.double(), 1e-6, 1e-6):
             return activation
     raise QmoeError(f"{name}: the activation of {kind} is not supported")
+
+
+def _candidates(experts: nn.Module, gated: bool) -> Iterator[Activation]:
+    """Every activation that the module's own numbers can make, the plainest first."""
+    alphas = (1.0, *_numbers(experts, "alpha", "swiglu_alpha"))
+    limits = (math.inf, *_numbers(experts, "limit", "swiglu_limit"))
+    caps = (math.inf, *(cap for part in experts.modules() for cap in _numbers(part, "softcap") if cap > 0))
+    for gate_cap, up_cap, after in product(caps, caps, (False, True)):
+        functions = list(Nonlinearity) if gate_cap == math.inf else [Nonlinearity.SILU]
+        for function, alpha, limit, up_offset in product(functions, alphas, limits, (0.0, 1.0)):
+            yield Activation(function, gated, alpha, limit, up_offset, after, gate_cap, up_cap)
 
 
 def _apply(experts: nn.Module, gate: Tensor, up: Tensor) -> Tensor:

@@ -26,6 +26,13 @@ def activation_of(moe: Any) -> Activation:
         return Activation(alpha=moe.swiglu_alpha or 1.0, limit=limit, up_offset=moe.swiglu_beta or 0.0)
     if name == "silu":
         return Activation(limit=limit)
+    if name == "swiglustep":
+        return Activation(limit=7.0 if moe.swiglu_limit is None else limit, limit_after=True)
+    if name == "situ":
+        if moe.activation_situ_beta is None:
+            raise QmoeError("the expert activation 'situ' needs activation_situ_beta in the model's config")
+        up_cap = moe.activation_situ_linear_beta or 0
+        return Activation(gate_cap=moe.activation_situ_beta, up_cap=up_cap if up_cap > 0 else math.inf)
     if (function := name.removesuffix("_no_mul")) not in list(Nonlinearity):
         raise QmoeError(f"qmoe does not support the expert activation {name!r}")
     return Activation(Nonlinearity(function), moe.activation.is_gated)

@@ -4,7 +4,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from qmoe_kernels import SCHEMES, Activation, embedding, fused_moe, grouped_matmul, matmul, quantize
+from qmoe_kernels import (
+    SCHEMES,
+    Activation,
+    QmoeError,
+    embedding,
+    fused_moe,
+    grouped_matmul,
+    matmul,
+    quantize,
+)
 from tests.kernels.oracle import assert_near, moe, real, routing
 
 EVERY = [*SCHEMES, "float"]
@@ -55,6 +64,14 @@ ACTIVATIONS = {
     "gelu_tanh": (Activation("gelu_tanh"), lambda p: F.gelu(p[:32], approximate="tanh") * p[32:]),
     "relu": (Activation("relu"), lambda p: p[:32].relu() * p[32:]),
     "ungated_relu2": (Activation("relu2", gated=False), lambda p: p.relu() ** 2),
+    "limit_after": (
+        Activation(limit=0.7, limit_after=True),
+        lambda p: F.silu(p[:32]).clamp(max=0.7) * p[32:].clamp(-0.7, 0.7),
+    ),
+    "caps": (
+        Activation(gate_cap=1.5, up_cap=2.5),
+        lambda p: 1.5 * (p[:32] / 1.5).tanh() * p[:32].sigmoid() * 2.5 * (p[32:] / 2.5).tanh(),
+    ),
 }
 
 
@@ -84,3 +101,19 @@ def test_gate_and_up_in_different_schemes(target):
     index[0, 0], index[1, 1] = -1, 3
     found = target(fused_moe, x, [gate, up], quantize(down, "float"), index, weights, gate_up_bias=bias)
     assert_near(found, moe(x, torch.cat([real(gate), real(up)], 1), down, index, weights, gate_up_bias=bias))
+
+
+def test_caps_keep_small_values_exact_and_nan(target):
+    sizes = torch.cat([torch.logspace(-6, 4, 14), torch.tensor([1.19, 1.21, 7.4, 7.6])])
+    x = torch.cat([sizes, -sizes[sizes < 20], torch.tensor([torch.nan])])[:, None]
+    index, activation = torch.zeros(len(x), 1, dtype=torch.int32), Activation(gate_cap=4, up_cap=25)
+    gate_up, down = quantize(torch.ones(1, 2, 1), "float"), quantize(torch.ones(1, 1, 1), "float")
+    found = target(fused_moe, x, gate_up, down, index, index + 1.0, activation=activation)
+    expected = 4 * (real(x) / 4).tanh() * real(x).sigmoid() * 25 * (real(x) / 25).tanh()
+    torch.testing.assert_close(found.double(), expected, rtol=2e-6, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("settings", [{"gate_cap": 0}, {"up_cap": -1}, {"function": "gelu", "gate_cap": 4}])
+def test_a_cap_that_means_nothing_is_refused(settings):
+    with pytest.raises(QmoeError, match="cap"):
+        Activation(**settings)

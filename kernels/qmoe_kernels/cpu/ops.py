@@ -33,13 +33,14 @@ class _Activation(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("function", "gated")),
         *((name, ctypes.c_float) for name in ("alpha", "limit", "up_offset")),
+        *((name, ctypes.c_float) for name in ("limit_after", "gate_cap", "up_cap")),
     )
 
 
 @functools.cache
 def _activation(activation: Activation) -> _Activation:
     code = _NONLINEARITIES.index(activation.function)
-    return _Activation(code, activation.gated, activation.alpha, activation.limit, activation.up_offset)
+    return _Activation(code, activation.gated, *activation.constants)
 
 
 @functools.cache

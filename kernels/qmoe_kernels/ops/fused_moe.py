@@ -63,11 +63,10 @@ def fused_moe(
         inner = activation(projected.float()).to(taken)
         results = pairs.project(inner, [down], down_bias, given)
         return pairs.combine(results).to(x.dtype)
-    constants = [activation.alpha, activation.limit, activation.up_offset]
     return _fused_moe(
         *(x, top_k_index, top_k_weights, segments[0].operands, segments[0].key, down.operands, down.key),
         *(max(layer_experts or 0, experts), gate_up_bias, down_bias, weight_on_input),
-        *(activation.function.value, activation.gated, constants),
+        *(activation.function.value, activation.gated, activation.constants),
     )
 
 

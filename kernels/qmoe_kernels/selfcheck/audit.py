@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from qmoe_kernels.activation import CLAMPED_SWIGLU
+from qmoe_kernels.activation import CLAMPED_SWIGLU, Activation
 from qmoe_kernels.backends import use_backend
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.embedding import embedding
@@ -106,6 +106,8 @@ def _layer_workloads(sample: Sample, thorough: bool) -> Workloads:
         work["every option"] = partial(
             layer, DECODE, activation=CLAMPED_SWIGLU, weight_on_input=True, **biases
         )
+        softened = Activation(limit=7, limit_after=True, gate_cap=4, up_cap=25)
+        work["soft limits"] = partial(layer, PREFILL, activation=softened)
         work["embedding"] = partial(embedding, torch.empty(1, dtype=torch.int64), linear, sample.dtype)
     return {f"{sample.name}, {name}": call for name, call in work.items()}
 

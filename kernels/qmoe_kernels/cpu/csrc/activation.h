@@ -11,21 +11,25 @@ enum class Nonlinearity : int64_t { SILU, GELU, GELU_TANH, RELU, RELU2 };
 struct Activation {
   Nonlinearity function;
   int64_t gated;
-  float alpha, limit, up_offset;
+  float alpha, limit, up_offset, limit_after, gate_cap, up_cap;
 
   // Overwrites `count` gate values, and the rest of their last vector. `up` is read only if gated.
   void apply(float* gate, const float* up, int64_t count) const {
     const auto each = [*this, gate, up, count](auto function) QMOE_LAMBDA {
+      const f32v before = splat(limit_after ? kNone : limit), after = splat(limit_after ? limit : kNone);
       for (int64_t i = 0; i < count; i += kLanes) {
         const f32v x = load(gate + i);
         if (!gated) store(gate + i, function(x));
-        else
-          store(gate + i, function(min(splat(limit), x)) *
-                              (max(splat(-limit), min(splat(limit), load(up + i, count - i))) + up_offset));
+        else {
+          const f32v factor = max(splat(-limit), min(splat(limit), capped(load(up + i, count - i), up_cap)));
+          store(gate + i, min(after, function(min(before, x))) * (factor + up_offset));
+        }
       }
     };
     switch (function) {
-      case Nonlinearity::SILU: return each([slope = -alpha](f32v x) { return x / (1.f + exp(x * slope)); });
+      case Nonlinearity::SILU:
+        return each([slope = -alpha, cap = gate_cap](f32v x)
+                        QMOE_LAMBDA { return capped(x, cap) / (1.f + exp(x * slope)); });
       case Nonlinearity::GELU: return each([](f32v x) { return x * normal_cdf(x); });
       case Nonlinearity::GELU_TANH:
         return each([](f32v x) {
@@ -37,6 +41,17 @@ struct Activation {
   }
 
  private:
+  static constexpr float kNone = __builtin_inff();
+
+  // cap * tanh(x / cap). Near zero the exponential would cancel, so Taylor's series takes over.
+  static QMOE_INLINE f32v capped(f32v x, float cap) {
+    if (cap == kNone) return x;
+    const f32v z = x * (1 / cap), square = z * z, e = exp(abs(z) * -2.f), size = (1.f - e) / (1.f + e) * cap;
+    f32v series = fma(fma(splat(62.f / 2835), square, splat(-17.f / 315)), square, splat(2.f / 15));
+    series = fma(fma(series, square, splat(-1.f / 3)), square, splat(1));
+    return square < 0.09f ? x * series : x < 0.f ? -size : size;
+  }
+
   // Abramowitz and Stegun's formula 7.1.26 for erf, which is within 1.5e-7.
   static QMOE_INLINE f32v normal_cdf(f32v x) {
     const f32v z = abs(x) * 0.70710678f, t = 1.f / fma(z, splat(0.3275911f), splat(1));
