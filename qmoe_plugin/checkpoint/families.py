@@ -16,6 +16,7 @@ class Family:
         interleaved: whether gate and up alternate by row, where they are fused.
         numbered: whether gate, up and down are named `w1`, `w3` and `w2`.
         chunked_qkv: whether a fused FP8 `qkv_proj` is stored in chunks, as `mimo.py` describes.
+        misnamed: regexes for names that transformers saves wrongly -> what the model's makers write.
         mlx_holder: the module that holds stacked experts.
         mlx_renames: parts of mlx-lm's names -> those of a float checkpoint.
         mlx_norms: a regex that finds the norms that are stored with 1 added.
@@ -27,12 +28,18 @@ class Family:
     interleaved: bool = False
     numbered: bool = False
     chunked_qkv: bool = False
+    misnamed: Mapping[str, str] = field(default_factory=dict)
     mlx_holder: str = "switch_mlp"
     mlx_renames: Mapping[str, str] = field(default_factory=dict)
     mlx_norms: str | None = None
     mlx_unconverted: str | None = None
     mlx_folds: bool = False
     mlx_keys: tuple[str, ...] = ()
+
+    def corrected(self, name: str) -> str:
+        for pattern, replacement in self.misnamed.items():
+            name = re.sub(pattern, replacement, name)
+        return name
 
 
 _QWEN_NORMS = r"(input_layernorm|post_attention_layernorm|model\.norm|\.q_norm|\.k_norm)\.weight$"
@@ -42,6 +49,7 @@ _QUIRKS: dict[str, dict[str, Any]] = {
     r"gpt_oss|llama4|afmoe|dots1": {"mlx_holder": "experts"},
     r"mixtral|phimoe|minimax": {"numbered": True},
     r"(?i).*mimo_?v2": {"chunked_qkv": True},
+    r"kimi_linear\b": {"misnamed": {r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)": ".mlp."}},
     r"falcon_h1\b": {"mlx_folds": True},
     r"glm4_moe\b": {"mlx_keys": ("head_dim",)},
     r"qwen|olmoe": {"mlx_keys": ("num_experts",)},

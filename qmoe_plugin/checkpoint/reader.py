@@ -15,6 +15,7 @@ from qmoe_plugin.checkpoint.config import Config, read_config, without_quantizat
 from qmoe_plugin.checkpoint.contents import Contents
 from qmoe_plugin.checkpoint.dialects import detect_dialect
 from qmoe_plugin.checkpoint.experts import describe_experts, split_experts
+from qmoe_plugin.checkpoint.families import family_of
 from qmoe_plugin.checkpoint.folder import read_headers
 from qmoe_plugin.checkpoint.headers import Header
 from qmoe_plugin.checkpoint.hub import HubRepository
@@ -95,7 +96,8 @@ def checkpoint_from_tensors(config: Config, tensors: Mapping[str, Tensor]) -> Ch
 
 def _describe(folder: Path | None, config: Config, header: Header) -> Checkpoint:
     dialect = detect_dialect(config, header)
-    modules = group_modules((dialect.rename(name), tensor) for name, tensor in header.tensors.items())
+    corrected = family_of(config).corrected
+    modules = group_modules((corrected(dialect.rename(name)), x) for name, x in header.tensors.items())
     modules, restored_weights = dialect.restore(modules)
     modules, split_weights = split_fused_qkv(modules, dialect, config)
     weights, tensors = restored_weights | split_weights, {}

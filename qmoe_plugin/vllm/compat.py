@@ -66,6 +66,22 @@ def rotary_table(layer: Any, query: Any) -> Any:
     return layer._match_cos_sin_cache_dtype(query)
 
 
+def replace_kimi_core(layer_class: type, core: Callable[..., None]) -> None:
+    """`core` is all of Kimi's delta attention between its projections."""
+    replace(layer_class, "_forward", core)
+
+
+def add_latent_lora(layer: Any, x: Any, out: Any, is_query: bool) -> None:
+    """An MLA layer's adapter on `kv_b_proj`, from x [heads, tokens, ...] to out [tokens, heads, ...]."""
+    layer._apply_lora_projection(x, out, is_query=is_query)
+
+
+def fit_blocks_to_states(platform: Any, vllm_config: Any) -> None:
+    """Lengthens the blocks of a hybrid model's attention until one has the size of a recurrent state."""
+    for backend in platform._find_non_ssm_backends(vllm_config)[:1]:
+        platform._align_hybrid_block_size(vllm_config, backend)
+
+
 def front_end_count(parallel_config: Any) -> int:
     return parallel_config._api_process_count
 

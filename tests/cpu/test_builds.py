@@ -13,7 +13,9 @@ TESTS = [
     "tests/cpu/test_narrow_inputs.py",
     "tests/cpu/test_uneven_inputs.py",
     "tests/host/test_attention.py",
+    "tests/host/test_latent_attention.py",
     "tests/host/test_ops.py",
+    "tests/host/test_recurrence.py",
     "tests/quantizers/test_rounding.py",
     "tests/quantizers/test_search.py",
 ]

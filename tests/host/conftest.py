@@ -1,5 +1,7 @@
 import pytest
 
+from tests.cpu.conftest import cap_isa, isa, pytest_generate_tests, set_threads  # noqa: F401
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("engine"):

@@ -5,13 +5,11 @@ from contextlib import contextmanager
 
 import torch
 
-from tests import tiny
 from tests.tiny.families import BYTES, HIDDEN, random_model, save_tokenizer
 
 VOCABULARY = ["<eos>", *BYTES]
 EOS = 0
 LETTER = {letter: VOCABULARY.index(letter) for letter in string.ascii_letters}
-FAMILIES = [family for family in tiny.FAMILIES if family not in ("nemotron_h", "qwen3_next")]
 
 # Weights so large, and windows so short, that every feature of attention and routing shows in the logits.
 _COMMON = dict(vocab_size=len(VOCABULARY), max_position_embeddings=256, initializer_range=1.2 / HIDDEN**0.5)

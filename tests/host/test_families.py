@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import save_file
 
 from tests.host.models import (
-    FAMILIES,
     assert_matches,
     assert_serves,
     engine,
@@ -16,6 +15,7 @@ from tests.host.models import (
     random_prompts,
     save_model,
 )
+from tests.tiny import FAMILIES
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qmoe_kernels import QmoeError
-from qmoe_kernels.cpu.host_ops import Router, rms_norm, rotate, sample
+from qmoe_kernels.cpu.host_ops import Router, gated_rms_norm, rms_norm, rotate, sample
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 
@@ -21,6 +21,30 @@ def test_rms_norm(shape, dtype, weighted, adds):
     expected = total * (total.square().mean(-1, keepdim=True) + 0.1).rsqrt() * (weight if weighted else 1)
     torch.testing.assert_close(rms_norm(x, weight, 0.1, residual), expected.to(dtype))
     assert not adds or torch.equal(residual.double(), total)
+
+
+@dtypes
+def test_a_centered_weight_is_not_rounded_after_adding_one(dtype):
+    x, weight = torch.randn(9, 70).to(dtype), (torch.randn(70) / 100).to(dtype)
+    expected = x.double() * x.double().square().mean(-1, keepdim=True).rsqrt() * (1 + weight.double())
+    error = (rms_norm(x, weight, 0, centered=True) - expected).abs() / expected.abs()
+    assert error.max() <= torch.finfo(dtype).eps / 2 + 1e-6
+
+
+@dtypes
+@pytest.mark.parametrize(("size", "weights"), [(128, 128), (5, 15), (96, 288)])
+@pytest.mark.parametrize(("gate_first", "silu"), [(True, True), (False, True), (False, False)])
+def test_gated_rms_norm(size, weights, gate_first, silu, dtype):
+    x, gate = (torch.randn(70, 2, 3, size) * 3).to(dtype).unbind(1)
+    weight = torch.randn(weights).to(dtype)
+    factor = gate.double().sigmoid() * (gate if silu else 1)
+    measured = x * factor if gate_first else x.double()
+    expected = x * factor * (measured.square().mean(-1, keepdim=True) + 0.1).rsqrt() * weight.view(-1, size)
+    torch.testing.assert_close(
+        gated_rms_norm(x, gate, weight, size, 0.1, gate_first, silu), expected.to(dtype)
+    )
+    with pytest.raises(QmoeError, match="cannot normalize"):
+        gated_rms_norm(x, gate, weight[1:], size, 0.1, gate_first, silu)
 
 
 @dtypes

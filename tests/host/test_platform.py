@@ -58,6 +58,8 @@ def test_the_length_is_fitted_to_memory_unless_the_user_set_it(configure):
         (dict(all2all_backend="deepep_low_latency"), "all-to-all backend deepep_low_latency"),
         (dict(speculative_config={"method": "ngram", "num_speculative_tokens": 2}), "speculative decoding"),
         (dict(config={"quantization_config": {"quant_method": "mxfp4"}}), "Pass --quantization qmoe"),
+        (dict(config={"index_topk": 2048}), "sparse attention of GptOssForCausalLM"),
+        (dict(mamba_ssm_cache_dtype="int8"), "--mamba-ssm-cache-dtype int8"),
     ],
 )
 def test_refusals(configure, options, cause):
@@ -77,9 +79,16 @@ def test_a_checkpoint_that_suggests_an_fp8_cache_keeps_a_float_one(configure):
     assert config.cache_config.cache_dtype == "auto"
 
 
-def test_state_space_layers_are_refused(configure):
-    with pytest.raises(ValueError, match="state-space or linear-attention layers of Mamba2ForCausalLM"):
-        configure({"architectures": ["Mamba2ForCausalLM"]})
+def test_a_recurrent_layer_that_has_no_kernel_is_refused():
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
+
+    from qmoe_plugin.vllm.host.recurrent import refuse_other_layers
+
+    class Lightning(torch.nn.Module, MambaBase):
+        get_state_shape = get_state_dtype = mamba_type = None
+
+    with pytest.raises(ValueError, match="does not support Lightning layers"):
+        refuse_other_layers(torch.nn.Module(), "mixer", Lightning())
 
 
 @pytest.mark.parametrize(
@@ -87,7 +96,7 @@ def test_state_space_layers_are_refused(configure):
     [
         (dict(block_size=24), "block_size"),
         (dict(attn_type="encoder_only"), "encoder_only"),
-        (dict(use_mla=True), "MLA"),
+        (dict(use_mla=True, has_sliding_window=True), "sliding window"),
         (dict(use_sparse=True), "sparse"),
         (dict(use_mm_prefix=True), "multimodal"),
         (dict(use_kv_connector=True), "KV connector"),

@@ -1,5 +1,7 @@
 """A replayed forward pass gives what the model does, or is not replayed."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 
@@ -62,6 +64,24 @@ def test_a_hook_added_later_runs_at_every_step():
     calls = model.calls
     assert torch.equal(replayer(positions=positions), plain)
     assert model.calls == calls
+
+
+@torch.inference_mode()
+def test_checking_a_replay_advances_a_recurrent_state_once():
+    state = torch.zeros(64)
+
+    @contextmanager
+    def undone():
+        before = state.clone()
+        yield
+        state.copy_(before)
+
+    model, positions = Model(lambda x: x + state.add_(1)), torch.arange(2)
+    replayer = Replayer(model, pytest.fail, undone)
+    for _ in range(10):
+        replayer(positions=positions)
+    assert (state == 10).all()
+    assert model.calls == REPEATS + 1
 
 
 def test_old_recordings_are_dropped():

@@ -129,9 +129,60 @@ FAMILIES = {
     ),
 }
 
+_MAMBA = dict(mamba_num_heads=8, mamba_head_dim=32, ssm_state_size=16, n_groups=2)
+_MIXED = ["linear_attention", "full_attention", "linear_attention"]
+HYBRIDS = {
+    "qwen3_5_moe": Family(
+        "qwen3_5_moe_text",
+        {key: value for key, value in _QWEN.items() if key != "intermediate_size"}
+        | _DELTA_NET
+        | dict(num_hidden_layers=3, layer_types=_MIXED, full_attention_interval=2),
+    ),
+    "nemotron_h_mamba": Family(
+        "nemotron_h",
+        FAMILIES["nemotron_h"].settings
+        | _MAMBA
+        | dict(num_hidden_layers=5, layers_block_type=["mamba", "moe", "attention", "mamba", "moe"]),
+        FAMILIES["nemotron_h"].renames,
+    ),
+    "kimi_linear": Family(
+        "kimi_linear",
+        _GROUPED
+        | dict(num_local_experts=EXPERTS, num_hidden_layers=3, layer_types=_MIXED, num_key_value_heads=6)
+        | dict(kv_lora_rank=64, qk_nope_head_dim=32, qk_rope_head_dim=16, v_head_dim=32)
+        | dict(linear_head_dim=32, linear_num_heads=4),
+    ),
+    "granitemoehybrid": Family(
+        "granitemoehybrid",
+        _LOCAL
+        | dict(layer_types=["mamba", "attention"], shared_intermediate_size=128, attention_multiplier=0.18)
+        | dict(mamba_n_heads=12, mamba_d_head=32, mamba_d_state=16),
+    ),
+    "lfm2_moe": Family(
+        "lfm2_moe",
+        _QWEN | dict(layer_types=["conv", "full_attention"], num_dense_layers=1, tie_word_embeddings=True),
+    ),
+    "mamba2": Family("mamba2", dict(num_heads=12, head_dim=32, state_size=16, n_groups=2)),
+    "gemma4": Family(
+        "gemma4_text",
+        dict(num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2, sliding_window=20)
+        | dict(head_dim=32, global_head_dim=64, attention_k_eq_v=True, num_global_key_value_heads=2)
+        | dict(num_kv_shared_layers=2, vocab_size_per_layer_input=VOCABULARY, hidden_size_per_layer_input=16)
+        | dict(enable_moe_block=True, num_experts=EXPERTS, top_k_experts=2, tie_word_embeddings=True)
+        | dict(
+            moe_intermediate_size=INTERMEDIATE, intermediate_size=256, use_bidirectional_attention="vision"
+        ),
+    ),
+}
+"""Families whose layers keep their past in different ways. Only tests of serving go through these."""
+
+
+def family_of(name):
+    return (FAMILIES | HYBRIDS)[name]
+
 
 def config_of(family, **settings):
-    known = FAMILIES[family]
+    known = family_of(family)
     return transformers.AutoConfig.for_model(known.model_type, **_COMMON | known.settings | settings)
 
 
@@ -149,8 +200,8 @@ def float_model(family, **settings):
     model, generator = random_model(family, **settings), torch.Generator().manual_seed(0)
     for name, parameter in model.state_dict().items():
         if not (name == "lm_head.weight" and model.config.tie_word_embeddings):
-            values = as_matrices(FAMILIES[family], name, parameter)
-            values.copy_(_seeded(FAMILIES[family], name, values, generator).bfloat16())
+            values = as_matrices(family_of(family), name, parameter)
+            values.copy_(_seeded(family_of(family), name, values, generator).bfloat16())
     return model
 
 

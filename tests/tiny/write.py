@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.tiny.dialects import DIALECTS
-from tests.tiny.families import FAMILIES, VOCABULARY, as_matrices, float_model
+from tests.tiny.families import VOCABULARY, as_matrices, family_of, float_model
 
 CASES = [
     (family, dialect)
@@ -65,7 +65,12 @@ def write_tiny(folder, family, dialect="float"):
 def quantized_model(family, dialect):
     """A stock float32 model that holds the dequantized weights, and the tensors to store."""
     model = float_model(family)
-    return model, _Writer(model, FAMILIES[family], DIALECTS[dialect]).write()
+    return model, encode_model(model, family, dialect)
+
+
+def encode_model(model, family, dialect):
+    """The tensors to store. The model is left with the weights that they stand for."""
+    return _Writer(model, family_of(family), DIALECTS[dialect]).write()
 
 
 def write_expected(folder, logits):

@@ -19,14 +19,10 @@ QUICK = [
     ("olmoe", "gptq-actorder"),
 ]
 QUICK_PUBLISHED = ("granitemoe-mlx-mxfp4", "qwen3moe-ct-nvfp4", "qwen3moe-gptq-actorder")
-HYBRID = ("nemotron_h", "qwen3_next")
 
 
 def marks(family, dialect):
-    return [
-        *([] if (family, dialect) in QUICK else [pytest.mark.slow]),
-        *([pytest.mark.gpu] if family in HYBRID else []),
-    ]
+    return [] if (family, dialect) in QUICK else [pytest.mark.slow]
 
 
 @pytest.mark.parametrize(

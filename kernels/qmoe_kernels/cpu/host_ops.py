@@ -10,6 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from qmoe_kernels.cpu.host_arguments import address, dense, matrix
 from qmoe_kernels.cpu.library import DTYPES, function
 from qmoe_kernels.errors import QmoeError
 
@@ -17,20 +18,13 @@ TILE = 16
 """A cache block holds a multiple of this many tokens."""
 
 _paged_attention = function("qmoe_paged_attention", "pppipipip")
+_latent_attention = function("qmoe_latent_attention", "pppppif")
 _rms_norm = function("qmoe_rms_norm", "ippppiif")
+_centered_rms_norm = function("qmoe_centered_rms_norm", "ippppiif")
+_gated_rms_norm = function("qmoe_gated_rms_norm", "ppppiiif")
 _rotate = function("qmoe_rotate", "ipiiiippiii")
 _route = function("qmoe_route", "ippppiiiiiiif")
 _sample = function("qmoe_sample", "ipiiipppp")
-
-
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
-
-
-def _dense(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    if tensor.shape != shape:
-        raise QmoeError(f"expected a tensor of shape {list(shape)}, found {list(tensor.shape)}")
-    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
 
 
 def _fields(**types: type) -> list[tuple[str, type]]:
@@ -70,13 +64,17 @@ class PagedBatch:
         """
         self.tokens, sequences, width = slots.shape[0], lengths.shape[0], block_table.shape[1]
         self._tensors = (
-            _dense(query_starts, torch.int32, (sequences + 1,)),
-            _dense(lengths, torch.int32, (sequences,)),
-            _dense(block_table, torch.int32, (sequences, width)),
-            _dense(slots, torch.int64, (self.tokens,)),
+            dense(query_starts, torch.int32, (sequences + 1,)),
+            dense(lengths, torch.int32, (sequences,)),
+            dense(block_table, torch.int32, (sequences, width)),
+            dense(slots, torch.int64, (self.tokens,)),
         )
-        _Batch.__init__(self._struct, self.tokens, sequences, width, *map(_address, self._tensors))
+        _Batch.__init__(self._struct, self.tokens, sequences, width, *map(address, self._tensors))
         return self
+
+    @property
+    def first_blocks(self) -> Tensor:
+        return self._tensors[2][:, 0]
 
 
 class PagedAttention:
@@ -104,12 +102,12 @@ class PagedAttention:
             )
         self.cache = cache
         self._query_shape, self._key_shape = (heads, width // 2), (kv_heads, width // 2)
-        self._slopes = None if alibi_slopes is None else _dense(alibi_slopes, torch.float32, (heads,))
-        self._sinks = None if sinks is None else _dense(sinks, sinks.dtype, (heads,))
+        self._slopes = None if alibi_slopes is None else dense(alibi_slopes, torch.float32, (heads,))
+        self._sinks = None if sinks is None else dense(sinks, sinks.dtype, (heads,))
         self._struct = _Layer(
             DTYPES[cache.dtype], heads, kv_heads, width // 2,
             cache.data_ptr(), blocks, cache.stride(0), block_size, window or 0,
-            _address(self._slopes), None, 0, scale, softcap or 0,
+            address(self._slopes), None, 0, scale, softcap or 0,
         )  # fmt: skip
 
     def __call__(
@@ -132,22 +130,73 @@ class PagedAttention:
 
 
 def _token_rows(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    """As `_dense`, but tokens may lie apart, as in a slice of a fused projection."""
+    """As `dense`, but tokens may lie apart, as in a slice of a fused projection."""
     if tensor.dtype is dtype and tensor.shape == shape and tensor.stride()[1:] == (shape[2], 1):
         return tensor
-    return _dense(tensor, dtype, shape)
+    return dense(tensor, dtype, shape)
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, residual: Tensor | None = None) -> Tensor:
-    """Normalizes the last axis of x. With a residual, adds x to it in place and normalizes that sum."""
+def latent_attention(
+    query: Tensor, key: Tensor, cache: Tensor, batch: PagedBatch, scale: float, value_size: int
+) -> Tensor:
+    """Causal attention of query [tokens, heads, size] over cache [blocks, block_size, size], as MLA has it.
+
+    `key` [tokens, size] is cached first. All heads share it, and its first `value_size` values are the value.
+    """
+    heads, (blocks, block_size, size) = query.shape[1], cache.shape
+    if not 0 < value_size <= size or not block_size:
+        raise QmoeError(f"a cache of shape {list(cache.shape)} does not hold values of size {value_size}")
+    out = query.new_empty(batch.tokens, heads, value_size)
+    _latent_attention(
+        batch.address,
+        matrix(cache, (blocks, block_size, size), written=True),
+        matrix(query, (batch.tokens, heads, size)),
+        matrix(key, (batch.tokens, size)),
+        matrix(out, out.shape),
+        heads,
+        scale,
+    )
+    return out
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None, epsilon: float, residual: Tensor | None = None, centered: bool = False
+) -> Tensor:
+    """Normalizes the last axis of x. With a residual, adds x to it in place and normalizes that sum.
+
+    A weight that is `centered` on zero stands for `1 + weight`.
+    """
     x, dtype, size = x.contiguous(), x.dtype, x.shape[-1]
     if weight is not None:
-        weight = _dense(weight, dtype, (size,))
-    if residual is not None and _dense(residual, dtype, x.shape) is not residual:
+        weight = dense(weight, dtype, (size,))
+    if residual is not None and dense(residual, dtype, x.shape) is not residual:
         raise QmoeError(f"a residual must be a contiguous {dtype} tensor, as it is updated in place")
     out = torch.empty_like(x)
-    addresses = x.data_ptr(), _address(residual), _address(weight), out.data_ptr()
-    _rms_norm(DTYPES[dtype], *addresses, x.numel() // size, size, epsilon)
+    addresses = x.data_ptr(), address(residual), address(weight), out.data_ptr()
+    (_centered_rms_norm if centered else _rms_norm)(
+        DTYPES[dtype], *addresses, x.numel() // size, size, epsilon
+    )
+    return out
+
+
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, size: int, epsilon: float, gate_first: bool, silu: bool = True
+) -> Tensor:
+    """Normalizes each `size` values of x [tokens, ...], and multiplies by the SiLU or the sigmoid of `gate`.
+
+    `weight` covers one such group, or all of a token's.
+    """
+    width = x.shape[1:].numel()
+    if size < 1 or width % size or len(weight) not in (size, width):
+        raise QmoeError(f"cannot normalize {list(x.shape)} in groups of {size} with {len(weight)} weights")
+    out = x.new_empty(x.shape)
+    tensors = (
+        matrix(x, x.shape),
+        matrix(gate, x.shape),
+        matrix(weight, weight.shape[:1]),
+        matrix(out, x.shape),
+    )
+    _gated_rms_norm(*tensors, size, gate_first, silu, epsilon)
     return out
 
 
@@ -163,7 +212,7 @@ def rotate(x: Tensor, positions: Tensor, table: Tensor, head_size: int, interlea
         raise QmoeError(
             f"cannot rotate {width} of every {head_size} adjacent values in shape {list(x.shape)}"
         )
-    positions, table = _dense(positions, torch.int64, shape[:1]), _dense(table, x.dtype, (rows, width))
+    positions, table = dense(positions, torch.int64, shape[:1]), dense(table, x.dtype, (rows, width))
     layout = shape[0], strides[0], shape[1], strides[1]
     _rotate(
         DTYPES[x.dtype],
@@ -196,11 +245,11 @@ class Router:
         ):
             raise QmoeError(f"{self} cannot choose among {experts} experts")
         if bias is not None:
-            bias = _dense(bias, torch.float32, (experts,))
+            bias = dense(bias, torch.float32, (experts,))
         weights = torch.empty(tokens, self.top_k, dtype=torch.float32)
         ids = torch.empty(tokens, self.top_k, dtype=torch.int32)
         _route(
-            DTYPES[logits.dtype], logits.data_ptr(), _address(bias), weights.data_ptr(), ids.data_ptr(),
+            DTYPES[logits.dtype], logits.data_ptr(), address(bias), weights.data_ptr(), ids.data_ptr(),
             tokens, experts, self.top_k, self.groups, self.top_groups,
             self.sigmoid, self.renormalize, self.scale,
         )  # fmt: skip
@@ -214,8 +263,8 @@ def sample(logits: Tensor, greedy: Tensor, seeds: Tensor, positions: Tensor) -> 
         logits = logits.contiguous()
     tokens = torch.empty(rows, dtype=torch.int64)
     by_row = (
-        _dense(greedy, torch.bool, (rows,)),
-        *(_dense(t, torch.int64, (rows,)) for t in (seeds, positions)),
+        dense(greedy, torch.bool, (rows,)),
+        *(dense(t, torch.int64, (rows,)) for t in (seeds, positions)),
     )
     _sample(
         DTYPES[logits.dtype],
@@ -223,7 +272,7 @@ def sample(logits: Tensor, greedy: Tensor, seeds: Tensor, positions: Tensor) -> 
         rows,
         logits.stride(0),
         vocabulary,
-        *map(_address, by_row),
+        *map(address, by_row),
         tokens.data_ptr(),
     )
     return tokens

@@ -21,6 +21,7 @@ recorder: ContextVar[Callable[[Callable[[], None]], None] | None] = ContextVar("
 A repeat uses the same addresses, so the recorder must keep every tensor of the call alive.
 """
 
+_REBUILD = "reinstall qmoe, or run `python -m qmoe_kernels.cpu.compiler`"
 _ARGUMENTS = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 
 
@@ -29,10 +30,7 @@ def _open(path: Path) -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
-        raise QmoeError(
-            f"the CPU kernels cannot be loaded ({error}); "
-            "reinstall qmoe, or run `python -m qmoe_kernels.cpu.compiler`"
-        ) from error
+        raise QmoeError(f"the CPU kernels cannot be loaded ({error}); {_REBUILD}") from error
     library.qmoe_error.restype = ctypes.c_char_p
     return library
 
@@ -61,7 +59,10 @@ def _library() -> ctypes.CDLL:
 @functools.cache
 def _bind(name: str, signature: str) -> Callable[..., int]:
     prototype = ctypes.CFUNCTYPE(ctypes.c_int, *(_ARGUMENTS[letter] for letter in signature))
-    return prototype((name, _library()))
+    try:
+        return prototype((name, _library()))
+    except AttributeError:
+        raise QmoeError(f"the CPU kernels were built before {name} was added; {_REBUILD}") from None
 
 
 def function(name: str, signature: str) -> Callable[..., None]:

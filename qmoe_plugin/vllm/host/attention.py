@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
@@ -70,8 +71,16 @@ class HostMetadataBuilder(AttentionMetadataBuilder):
         if common.causal is not True:
             raise unsupported("attention that is not causal")
         return self._batch.set(
-            common.query_start_loc, common.seq_lens, common.block_table_tensor, common.slot_mapping
+            common.query_start_loc, common.seq_lens, self.block_table(common), common.slot_mapping
         )
+
+    def block_table(self, common: CommonAttentionMetadata) -> Tensor:
+        return common.block_table_tensor
+
+
+def batch_of(layer_name: str) -> PagedBatch | None:
+    """The current step's batch, or None in a run without a cache."""
+    return (get_forward_context().attn_metadata or {}).get(layer_name)
 
 
 class HostAttention(AttentionImpl):

@@ -2,6 +2,7 @@
 
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.router import router_factory
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
@@ -9,7 +10,7 @@ from vllm.v1.worker.cpu import sampler
 
 from qmoe_plugin.vllm.compat import replace, replace_cpu_ops
 
-from . import batch, experts, layers, memory, sampling
+from . import batch, experts, families, latent, layers, memory, sampling
 
 
 def install() -> None:
@@ -17,9 +18,12 @@ def install() -> None:
     replace_cpu_ops(ops, memory.lazy_zeros)
     replace(sampler, "apply_top_k_top_p", sampling.apply_top_k_top_p)
     replace(RMSNorm, "forward_cpu", layers.rms_norm)
+    replace(MLAAttention, "forward", latent.forward)
     replace(RotaryEmbedding, "forward_cpu", layers.rotary_embedding)
     replace(router_factory, "CPURouter", layers.HostRouter)
     replace(layer_utils, "cpu_unquantized_gemm", layers.linear)
+    replace(layer_utils, "dispatch_cpu_unquantized_gemm", layers.prepare_linear)
     # On a CPU with AMX, vLLM would repack small weights with an op that this wheel lacks.
     replace(layer_utils, "check_cpu_sgl_kernel", lambda n, k, dtype: False)
     op_registry_oot["UnquantizedFusedMoEMethod"] = experts.FloatMoEMethod
+    families.register_models()

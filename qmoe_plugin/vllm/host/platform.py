@@ -13,6 +13,7 @@ from qmoe_kernels.errors import QmoeError
 from qmoe_plugin.vllm import compat
 from qmoe_plugin.vllm.board import INCOMPLETE, Board, ask_for_scheduler, calling
 
+from . import families
 from .errors import unsupported
 
 if TYPE_CHECKING:
@@ -77,6 +78,8 @@ class HostPlatform(CpuPlatform):
 
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = TILE
+        if (model := vllm_config.model_config) is not None and model.is_hybrid:
+            compat.fit_blocks_to_states(cls, vllm_config)
 
     @classmethod
     def get_attn_backend_cls(
@@ -86,14 +89,18 @@ class HostPlatform(CpuPlatform):
         num_heads: int | None = None,
     ) -> str:
         from .attention import HostAttentionBackend
+        from .latent import HostLatentBackend
 
-        if selected_backend is not None and selected_backend.name != HostAttentionBackend.get_name():
+        backend = HostLatentBackend if attn_selector_config.use_mla else HostAttentionBackend
+        names = HostAttentionBackend.get_name(), backend.get_name()
+        if selected_backend is not None and selected_backend.name not in names:
             raise unsupported(f"the attention backend {selected_backend.name}")
-        if reasons := HostAttentionBackend.validate_configuration(
+        if reasons := backend.validate_configuration(
             device_capability=None, **attn_selector_config._asdict()
         ):
-            raise unsupported(f"this model's attention ({'; '.join(reasons)})")
-        return ".".join(HostAttentionBackend.full_cls_name())
+            remedy = "For text alone, pass --language-model-only." * attn_selector_config.use_mm_prefix
+            raise unsupported(f"this model's attention ({'; '.join(reasons)})", remedy)
+        return ".".join(backend.full_cls_name())
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
@@ -119,6 +126,7 @@ class HostPlatform(CpuPlatform):
 
             compat.inspect_models_in_process()
             system_utils.cuda_is_in_bad_fork = lambda: False
+            families.register_models()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -128,6 +136,8 @@ class HostPlatform(CpuPlatform):
         if isinstance(compilation.mode, CompilationMode) and compilation.mode != CompilationMode.NONE:
             raise unsupported(f"compilation mode {compilation.mode.name}", "Leave it unset.")
         compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.NONE
+        if vllm_config.model_config is not None:
+            families.adapt(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -154,8 +164,6 @@ class HostPlatform(CpuPlatform):
         if (model := vllm_config.model_config) is None:
             return
         check_config(model.model)
-        if model.is_hybrid or model.has_inner_state or model.is_attention_free:
-            raise unsupported(f"the state-space or linear-attention layers of {model.architecture}")
         if model.original_max_model_len is None:
             model.original_max_model_len = -1  # as --max-model-len auto: the longest that fits
         _configure_kv_cache(vllm_config)
@@ -168,6 +176,12 @@ def _configure_kv_cache(vllm_config: "VllmConfig") -> None:
     cache, model = vllm_config.cache_config, vllm_config.model_config
     if cache.kv_cache_memory_bytes is None and (gib := os.environ.get("VLLM_CPU_KVCACHE_SPACE")):
         cache.kv_cache_memory_bytes = int(gib) * GiB_bytes
+    if cache.mamba_ssm_cache_dtype not in ("auto", "float32", "bfloat16", "float16"):
+        raise unsupported(f"--mamba-ssm-cache-dtype {cache.mamba_ssm_cache_dtype}")
+    if cache.use_replayssm:
+        raise unsupported("--use-replayssm")
+    if vllm_config.mamba_config.enable_stochastic_rounding:
+        raise unsupported("--enable-mamba-cache-stochastic-rounding")
     if cache.cache_dtype in ("auto", str(model.dtype).removeprefix("torch.")):
         return
     if cache.cache_dtype != resolve_kv_cache_dtype_string("auto", model):

@@ -6,6 +6,7 @@ CUDA graph does: inputs in fixed buffers, and control flow that depends on their
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,8 @@ REPEATS = 3
 MAX_RECORDINGS = 4
 
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+# Like our own ops, these are Python around C++ calls.
+_WRAPPERS = {"vllm::cpu_gdn_attention_core", "vllm::mamba_mixer2", "vllm::short_conv"}
 # The commonest ops between layers, in a form that needs no copy.
 _WRITES_TO_OUT: dict[Any, Callable[..., Tensor]] = {
     torch.ops.aten.add.Tensor: torch.add,
@@ -34,6 +37,8 @@ def _is_repeatable(op: Any, args: Any) -> bool:
     """Whether a call's results keep their shapes, and only tensors carry its effect."""
     if op is torch.ops.aten.index.Tensor:
         return all(index is None or index.dtype is not torch.bool for index in args[1])
+    if op is torch.ops.aten.one_hot.default:
+        return len(args) > 1 and args[1] > 0  # The number of classes is given.
     return op is torch.ops.aten.detach_.default or (
         op.namespace == "aten" and _UNREPEATABLE.isdisjoint(op.tags)
     )
@@ -72,7 +77,7 @@ class Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.namespace == "qmoe":  # Python around C++ calls: record what it does.
+        if op.namespace == "qmoe" or op.name() in _WRAPPERS:  # Record what its Python does.
             with self, _ValueReads(self):
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
         result = op(*args, **kwargs)
@@ -105,9 +110,18 @@ class _ValueReads(TorchFunctionMode):
 
 
 class Replayer:
-    """Stands in for `model.forward`. If the model cannot be replayed, it tells `on_obstacle` once."""
+    """Stands in for `model.forward`. If the model cannot be replayed, it tells `on_obstacle` once.
 
-    def __init__(self, model: torch.nn.Module, on_obstacle: Callable[[str], None]) -> None:
+    A pass that is made inside `undone()` leaves the model's recurrent states as they were.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        on_obstacle: Callable[[str], None],
+        undone: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._undone = undone
         self._model, self._forward, self._on_obstacle = model, model.forward, on_obstacle
         self.recordings: dict[tuple[Any, ...], Recording] = {}
         self._enabled = True
@@ -130,13 +144,14 @@ class Replayer:
         if (recording := self.recordings.pop(key, None)) is None:
             return self._record(key, run) if self._repeats >= REPEATS else run()
         self.recordings[key] = recording  # The most recently used comes last.
-        output = recording.replay()
-        if not recording.checked:
-            # The first replay must give what the model does. Writing a token's cache entry twice is harmless.
-            replayed, output = output, run()
-            recording.checked = True
-            if not torch.allclose(replayed, output, rtol=0, atol=0, equal_nan=True):
-                self._give_up("a replay that differed from the model")
+        if recording.checked:
+            return recording.replay()
+        # The first replay must give what the model does. Writing a token's cache entry twice is harmless.
+        with self._undone():
+            replayed = recording.replay()
+        output, recording.checked = run(), True
+        if not torch.allclose(replayed, output, rtol=0, atol=0, equal_nan=True):
+            self._give_up("a replay that differed from the model")
         return output
 
     def _record(self, key: tuple[Any, ...], run: Callable[[], Tensor]) -> Tensor:

@@ -2,12 +2,14 @@
 
 import gc
 import os
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
+from types import ModuleType
 from typing import Any
 
 import psutil
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  (turns streams and events into no-ops, for the imports below)
+from torch.nn.modules.module import register_module_module_registration_hook
 from vllm.platforms import current_platform
 from vllm.utils.cpu_resource_utils import get_available_memory, get_cgroup_memory_limit
 from vllm.utils.mem_utils import format_gib
@@ -31,6 +33,7 @@ from .replay import Replayer
 class HostWorker(Worker):
     _replayer: Replayer | None = None
     _floats: Checkpoint | None = None
+    _recurrent: ModuleType | None = None
 
     @property
     def _local_ranks(self) -> int:
@@ -55,6 +58,12 @@ class HostWorker(Worker):
         self.device = torch.device("cpu")
         self._set_threads()
         ops.install()
+        model = self.model_config
+        if model.is_hybrid or model.has_inner_state or model.is_attention_free:
+            from . import recurrent  # Other models need not wait for vLLM's layers to be imported.
+
+            recurrent.install()
+            self._recurrent = recurrent
         gc.freeze()  # The collections around loading need not walk everything imported.
         # vLLM compiles a few small helpers on first use, which would stall a request and needs a compiler.
         torch.compiler.set_stance("force_eager")
@@ -69,7 +78,10 @@ class HostWorker(Worker):
         self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, **options: Any) -> None:
-        super().load_model(**options)
+        with ExitStack() as hooks:
+            if self._recurrent:
+                hooks.push(register_module_module_registration_hook(self._recurrent.refuse_other_layers))
+            super().load_model(**options)
         model = self.model_runner.get_model()
         # A float model comes from vLLM's own loader.
         self._guard = getattr(model, "weight_guard", None) or WeightGuard(model, self.vllm_config)
@@ -122,7 +134,9 @@ class HostWorker(Worker):
         if not (decides_in_python or self.model_config.enforce_eager):
             model = self.model_runner.get_model()
             model.forward = self._replayer = Replayer(
-                model, lambda cause: logger.info("Decode steps cannot be replayed, because of %s.", cause)
+                model,
+                lambda cause: logger.info("Decode steps cannot be replayed, because of %s.", cause),
+                self._recurrent.states_restored if self._recurrent else nullcontext,
             )
 
     def reload_weights(

@@ -9,6 +9,7 @@
 #include <limits>
 #include <vector>
 
+#include "batch.h"
 #include "simd.h"
 
 namespace qmoe {
@@ -61,15 +62,6 @@ struct Product {
   }
 };
 
-// `_Batch` in host_ops.py.
-struct Batch {
-  int64_t tokens, sequences, table_width;
-  const int32_t* query_starts;
-  const int32_t* lengths;
-  const int32_t* block_table;
-  const int64_t* slots;
-};
-
 // `_Layer` in host_ops.py. A window or cap of zero means none.
 struct Layer {
   DType dtype;
@@ -94,7 +86,8 @@ class Attention : Layer, Batch {
   Attention(const Layer& layer, const Batch& batch) : Layer(layer), Batch(batch) {}
 
   void run(Rows<const T> query, Rows<const T> key, Rows<const T> value, Rows<T> out) const {
-    check(key.data != nullptr);
+    if (head_size < kTiles) throw std::invalid_argument("attention: a head needs at least 4 values");
+    check_pages(blocks, block_size, window, key.data != nullptr);
     const std::vector<Task> tasks = split(omp_get_max_threads());
     const int64_t scratch_size = kTaskRows * 2 * padded_ + kRegisterRows * kChunk;
     const Buffer<float> scratch(omp_get_max_threads() * scratch_size);
@@ -115,7 +108,6 @@ class Attention : Layer, Batch {
  private:
   const int64_t group_ = heads / kv_heads, padded_ = round_up(head_size, kChunk);
 
-  int64_t queries(int64_t sequence) const { return query_starts[sequence + 1] - query_starts[sequence]; }
   int64_t first_visible(int64_t position) const {
     return window ? std::max<int64_t>(0, position + 1 - window) : 0;
   }
@@ -123,23 +115,6 @@ class Attention : Layer, Batch {
   T* tile(int64_t block, int64_t head, int64_t offset) const {
     return static_cast<T*>(cache) + block * block_stride +
            (head * block_size + offset / kTile * kTile) * 2 * head_size;
-  }
-
-  void check(bool appends) const {
-    if (head_size < kTiles) throw std::invalid_argument("attention: a head needs at least 4 values");
-    if (query_starts[0] != 0 || query_starts[sequences] > tokens)
-      throw std::invalid_argument("attention: the sequences' queries do not fit the batch");
-    for (int64_t s = 0; s < sequences; ++s) {
-      if (queries(s) < 0 || queries(s) > lengths[s] || lengths[s] > table_width * block_size)
-        throw std::invalid_argument("attention: a sequence's length does not fit its queries or its blocks");
-      const int32_t* table = block_table + s * table_width;
-      for (int64_t i = first_visible(lengths[s] - queries(s)) / block_size; i * block_size < lengths[s]; ++i)
-        if (table[i] < 0 || table[i] >= blocks)
-          throw std::out_of_range("attention: a block is outside the cache");
-    }
-    for (int64_t token = 0; appends && token < tokens; ++token)
-      if (slots[token] >= blocks * block_size)
-        throw std::out_of_range("attention: a slot is outside the cache");
   }
 
   // Tasks as large as keep every thread busy, a sequence's later and longer rows first.
@@ -170,7 +145,7 @@ class Attention : Layer, Batch {
     const int64_t index = (task.first_row + row) / group_;
     Softmax softmax{query_starts[task.sequence] + index,
                     task.kv_head * group_ + (task.first_row + row) % group_,
-                    lengths[task.sequence] - queries(task.sequence) + index};
+                    past(task.sequence) + index};
     if (sinks)  // A sink is one more score, whose value is zero.
       with_float_type(sink_dtype, [&]<class S>(S) {
         const float sink = to_float(static_cast<const S*>(sinks)[softmax.head]);

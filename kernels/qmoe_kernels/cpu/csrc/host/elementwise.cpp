@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kParallelElements = 1 << 15;
 
 template <class T>
-void normalize(const T* x, T* residual, const T* weight, T* out, int64_t size, float epsilon) {
+void normalize(const T* x, T* residual, const T* weight, T* out, int64_t size, float epsilon, float offset) {
   f32v squares = {};
   for (int64_t i = 0; i < size; i += kLanes) {
     if (residual) store(residual + i, load(x + i, size - i) + load(residual + i, size - i), size - i);
@@ -20,7 +20,7 @@ void normalize(const T* x, T* residual, const T* weight, T* out, int64_t size, f
   const float factor = 1 / std::sqrt(reduce_sum(squares) / size + epsilon);
   for (int64_t i = 0; i < size; i += kLanes) {
     const f32v value = load((residual ? residual : x) + i, size - i) * factor;
-    store(out + i, weight ? value * load(weight + i, size - i) : value, size - i);
+    store(out + i, weight ? value * (load(weight + i, size - i) + offset) : value, size - i);
   }
 }
 
@@ -52,18 +52,29 @@ void rotate_neighbours(T* head, const T* angles, int64_t half) {
   }
 }
 
+int normalize_rows(DType dtype, const void* x, void* residual, const void* weight, void* out, int64_t rows,
+                   int64_t size, float epsilon, float offset) {
+  with_float_type(dtype, [&]<class T>(T) {
+#pragma omp parallel for if (rows * size >= kParallelElements)
+    for (int64_t at = 0; at < rows * size; at += size)
+      normalize(static_cast<const T*>(x) + at, residual ? static_cast<T*>(residual) + at : nullptr,
+                static_cast<const T*>(weight), static_cast<T*>(out) + at, size, epsilon, offset);
+  });
+  return 0;
+}
+
 }  // namespace
 
 // x, residual and out are [rows, size]. With a residual, x is first added to it, and that sum is normalized.
 QMOE_EXPORT int qmoe_rms_norm(DType dtype, const void* x, void* residual, const void* weight, void* out,
                               int64_t rows, int64_t size, float epsilon) {
-  with_float_type(dtype, [&]<class T>(T) {
-#pragma omp parallel for if (rows * size >= kParallelElements)
-    for (int64_t at = 0; at < rows * size; at += size)
-      normalize(static_cast<const T*>(x) + at, residual ? static_cast<T*>(residual) + at : nullptr,
-                static_cast<const T*>(weight), static_cast<T*>(out) + at, size, epsilon);
-  });
-  return 0;
+  return normalize_rows(dtype, x, residual, weight, out, rows, size, epsilon, 0);
+}
+
+// The same, but it multiplies by 1 + weight.
+QMOE_EXPORT int qmoe_centered_rms_norm(DType dtype, const void* x, void* residual, const void* weight, void* out,
+                                       int64_t rows, int64_t size, float epsilon) {
+  return normalize_rows(dtype, x, residual, weight, out, rows, size, epsilon, 1);
 }
 
 // Rotates the first `rotary_size` elements of each head of x [tokens, heads, ...] in place.

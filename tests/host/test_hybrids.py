@@ -1,0 +1,111 @@
+"""Models with recurrent layers, or several kinds of cache, give transformers' logits in a real engine."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.host.hybrids import write_hybrid
+from tests.host.models import logits_of
+from tests.tiny.families import HYBRIDS, VOCABULARY
+from tests.vllm.engine import assert_logits_match, with_engine
+
+pytestmark = pytest.mark.engine
+slow = pytest.mark.slow
+
+DECODED = 64
+_TOKENS = torch.randint(3, VOCABULARY, (200,), generator=torch.Generator().manual_seed(0)).tolist()
+PROMPTS = [_TOKENS[:1], _TOKENS[1:18], _TOKENS[18:108]]
+PUBLISHED = [
+    (family, dialect)
+    for family in ("qwen3_5_moe", "nemotron_h_mamba")
+    for dialect in ("fp8-block", "modelopt-nvfp4", "mlx")
+]
+QUICK = [("qwen3_5_moe", "fp8-block"), ("nemotron_h_mamba", "modelopt-nvfp4")]
+
+
+def decode(prompts, llm):
+    """For each prompt: its sequence, the logits of each new token, and how many tokens were cached."""
+    from vllm import SamplingParams
+
+    params = SamplingParams(seed=0, max_tokens=DECODED, ignore_eos=True, logprobs=-1, detokenize=False)
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+    return [
+        (
+            [*output.prompt_token_ids, *output.outputs[0].token_ids],
+            [[row[token].logprob for token in range(VOCABULARY)] for row in output.outputs[0].logprobs],
+            output.num_cached_tokens,
+        )
+        for output in outputs
+    ]
+
+
+def decode_and_look_inside(llm):
+    sequences = decode(PROMPTS, llm)
+    (preemptions,) = (metric.value for metric in llm.get_metrics() if metric.name == "vllm:num_preemptions")
+    return sequences, preemptions, llm.collective_rpc("replayed_sizes")[0]
+
+
+def serve(folder, check, dialect="float", **options):
+    """With a budget shorter than the prompts, so that prefill is chunked."""
+    defaults = dict(dtype="float32", max_model_len=192, max_num_batched_tokens=40, max_num_seqs=4)
+    defaults |= dict(quantization=None if dialect == "float" else "qmoe", language_model_only=True)
+    defaults |= dict(disable_log_stats=False, worker_extension_cls="tests.host.models.Probe")
+    return with_engine(folder, check, **defaults | options)
+
+
+def assert_decoded(model, sequences, bound=1e-4):
+    for tokens, found, _ in sequences:
+        assert_logits_match(found, logits_of(model, tokens[:-1])[-DECODED:], bound)
+
+
+@pytest.mark.parametrize(
+    ("family", "dialect"), [pytest.param(*case, marks=[] if case in QUICK else slow) for case in PUBLISHED]
+)
+def test_chunked_prefill_preemption_and_replay(family, dialect, tmp_path):
+    model = write_hybrid(tmp_path, family, dialect)
+    sequences, preemptions, replayed = serve(
+        tmp_path, decode_and_look_inside, dialect, num_gpu_blocks_override=13
+    )
+    assert_decoded(model, sequences)
+    assert preemptions
+    assert replayed
+
+
+@slow
+@pytest.mark.parametrize(("family", "dialect"), PUBLISHED)
+def test_bfloat16(family, dialect, tmp_path):
+    model = write_hybrid(tmp_path, family, dialect)
+    assert_decoded(model, serve(tmp_path, partial(decode, PROMPTS), dialect, dtype="bfloat16"), bound=0.02)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "dialect", "split"),
+    [(*case, "tensor") for case in PUBLISHED]
+    + [(*case, "pipeline") for case in QUICK]
+    + [(family, "float", "tensor") for family in ("kimi_linear", "granitemoehybrid", "lfm2_moe")],
+)
+def test_two_ranks(family, dialect, split, tmp_path):
+    model = write_hybrid(tmp_path, family, dialect)
+    assert_decoded(model, serve(tmp_path, partial(decode, PROMPTS), dialect, **{f"{split}_parallel_size": 2}))
+
+
+def reuse_a_prefix_and_sleep(llm):
+    sequences, _, replayed = decode_and_look_inside(llm)
+    sequences += decode([_TOKENS[:150]], llm)
+    sequences += (reused := decode([[*_TOKENS[:150], 5, 6]], llm))
+    llm.sleep(level=1)
+    llm.wake_up()
+    return sequences + decode([_TOKENS[:150]], llm), reused[0][2], replayed
+
+
+@slow
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_float_model_with_prefix_caching_and_the_default_cache(family, tmp_path):
+    model = write_hybrid(tmp_path, family)
+    options = dict(enable_prefix_caching=True, kv_cache_memory_bytes=None, max_model_len=256)
+    sequences, cached, replayed = serve(tmp_path, reuse_a_prefix_and_sleep, enable_sleep_mode=True, **options)
+    assert_decoded(model, sequences)
+    assert cached
+    assert replayed
