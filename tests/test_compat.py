@@ -198,3 +198,12 @@ def test_vllms_attributes():
     assert any(capture_layer_to_meta(layer))
     vllm_compat.skip_layerwise_reload(layer)
     assert not any(capture_layer_to_meta(layer))
+
+
+def test_the_managers_of_adapters():
+    from vllm.lora.model_manager import LoRAModelManager
+    from vllm.lora.worker_manager import WorkerLoRAManager
+
+    assert inspect.getsource(LoRAModelManager.__init__).rstrip().endswith("self.model.lora_manager = self")
+    assert [*inspect.signature(LoRAModelManager._get_punica_wrapper).parameters] == ["self", "module_name"]
+    assert inspect.getsource(WorkerLoRAManager._load_adapter).count("self._lora_model_cls.from_") == 2

@@ -2,6 +2,7 @@
 
 from qmoe_kernels.activation import CLAMPED_SWIGLU, SWIGLU, Activation, Nonlinearity
 from qmoe_kernels.errors import QmoeError
+from qmoe_kernels.ops.adapter import Adapter, Factors
 from qmoe_kernels.ops.coded_matmul import batched_matmul, block_scaled_matmul
 from qmoe_kernels.ops.embedding import embedding
 from qmoe_kernels.ops.fused_moe import fused_moe
@@ -21,7 +22,9 @@ __all__ = [
     "SCHEMES",
     "SWIGLU",
     "Activation",
+    "Adapter",
     "Epilogue",
+    "Factors",
     "Nonlinearity",
     "PackedWeight",
     "QmoeError",

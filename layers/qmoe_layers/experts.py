@@ -15,6 +15,7 @@ from qmoe_kernels import (
     fused_moe,
     quantize,
 )
+from qmoe_kernels.ops.adapter import Adapter, Factors
 from qmoe_kernels.ops.fused_moe import check_experts
 from qmoe_kernels.selfcheck import MoeTrial, Trial
 from qmoe_kernels.shards import join_rows
@@ -24,7 +25,8 @@ from qmoe_layers.weight import WeightModule, check_at_first_use, frozen
 class ExpertBank(nn.Module):
     """Stacked experts that share their formats: the operands of one `fused_moe` call.
 
-    `members` are their numbers in the layer; by default 0, 1, 2 and so on.
+    `members` are their numbers in the layer; by default 0, 1, 2 and so on. If the bank holds only some of
+    their intermediate channels, or has reordered them, `channels` [E, I] are the numbers that those had.
     """
 
     slots: Tensor | None
@@ -37,6 +39,7 @@ class ExpertBank(nn.Module):
         down_bias: Tensor | None = None,
         members: Sequence[int] | None = None,
         quantize_activations: bool | None = None,
+        channels: Tensor | None = None,
     ) -> None:
         super().__init__()
         parts = [gate_up] if isinstance(gate_up, QuantizedTensor) else join_rows(gate_up)
@@ -46,6 +49,7 @@ class ExpertBank(nn.Module):
         self.gate_up_bias, self.down_bias = frozen(gate_up_bias), frozen(down_bias)
         self.members = tuple(range(down.shape[0]) if members is None else members)
         self.register_buffer("slots", None, persistent=False)
+        self.register_buffer("channels", channels, persistent=False)
 
     @property
     def weights(self) -> tuple[list[PackedWeight], PackedWeight]:
@@ -57,6 +61,28 @@ class ExpertBank(nn.Module):
             self.slots = torch.full((num_experts + 2,), -1, device=self.down.packed.device)
             self.slots[1:][list(self.members)] = torch.arange(len(self.members), device=self.slots.device)
 
+    def own_experts(self, adapter: Adapter) -> Adapter:
+        """The part for `members`, of one adapter for the whole layer. Its factors are tensors."""
+        if self.slots is None:
+            return adapter
+        gate_up, down = (
+            factors and Factors(*(factor[list(self.members)] for factor in factors))
+            for factors in (adapter.gate_up, adapter.down)
+        )
+        return Adapter(gate_up, down)
+
+    def own_channels(self, adapter: Adapter) -> Adapter:
+        """The part for `channels`, of what `own_experts` gave."""
+        # The pickles of earlier releases have none.
+        if (channels := getattr(self, "channels", None)) is None:
+            return adapter
+        gate_up, down, index = adapter.gate_up, adapter.down, channels.long()[:, None]
+        if gate_up is not None:
+            halves = sum(segment.shape[1] for segment in self.gate_up) // self.down.shape[2]
+            rows = gate_up.b.unflatten(1, (halves, -1)).take_along_dim(index[..., None], 2)
+            gate_up = Factors(gate_up.a, rows.flatten(1, 2))
+        return Adapter(gate_up, down and Factors(down.a.take_along_dim(index, 2), down.b))
+
     def forward(
         self,
         x: Tensor,
@@ -65,6 +91,7 @@ class ExpertBank(nn.Module):
         activation: Activation,
         weight_on_input: bool,
         layer_experts: int,
+        adapter: Adapter | None = None,
     ) -> Tensor:
         """These experts' share of the layer's result. The routing numbers experts as the layer does."""
         index, top_k = top_k_index, top_k_index.shape[-1]
@@ -81,6 +108,7 @@ class ExpertBank(nn.Module):
             activation=activation,
             weight_on_input=weight_on_input,
             layer_experts=layer_experts,
+            adapter=adapter,
         )
 
     def trials(self, dtype: torch.dtype, top_k: int, *settings: Any) -> list[Trial]:
@@ -151,11 +179,21 @@ class QuantExperts(nn.Module):
         bank = ExpertBank(gate_up, down, gate_up_bias, down_bias, None, quantize_activations)
         return cls([bank], down.shape[0], activation, weight_on_input)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """[T, H], [T, k], [T, k] -> [T, H]. An index of -1 or `num_experts` means no expert."""
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        adapters: Sequence[Adapter] | None = None,
+    ) -> Tensor:
+        """[T, H], [T, k], [T, k] -> [T, H]. An index of -1 or `num_experts` means no expert.
+
+        `adapters` has one for each bank.
+        """
         total = None
-        for bank in self.banks:
-            part = bank(hidden_states, top_k_index, top_k_weights, *self._settings)
+        for number, bank in enumerate(self.banks):
+            adapter = None if adapters is None else adapters[number]
+            part = bank(hidden_states, top_k_index, top_k_weights, *self._settings, adapter)
             total = part if total is None else total.float() + part
         return torch.zeros_like(hidden_states) if total is None else total.to(hidden_states.dtype)
 

@@ -124,6 +124,7 @@ class Builder:
         inward = stored.projections[:-1]
         loaded = [self._expert(inward, stored.down, number, share) for number in members]
         rows = torch.stack([torch.as_tensor(chosen) for chosen, _ in loaded])
+        as_stored = all(torch.equal(row, torch.arange(stored.down.weights[0].shape[1])) for row in rows)
         projections = [
             _fill_input_scales(column) for column in zip(*(parts for _, parts in loaded), strict=True)
         ]
@@ -145,7 +146,10 @@ class Builder:
             biases = [None if bias is None else bias[positions] for bias in (inward_bias, down_bias)]
             _return_freed_memory()
             numbers = [members[position] for position in positions]
-            banks.append(ExpertBank(gate_up, down, biases[0], biases[1], numbers, self.quantize_activations))
+            channels = None if as_stored else rows[positions].to(self.device, torch.int32)
+            banks.append(
+                ExpertBank(gate_up, down, biases[0], biases[1], numbers, self.quantize_activations, channels)
+            )
         return banks
 
     def _expert(

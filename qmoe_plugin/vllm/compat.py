@@ -89,3 +89,13 @@ def front_end_count(parallel_config: Any) -> int:
 def discardable_storages(worker: Any, model: Any) -> set[int]:
     """The addresses of the parameters that a sleep at level 2 gives up."""
     return worker._discardable_parameters(model)
+
+
+def punica_wrapper_of(manager: Any, name: str) -> Any:
+    """What knows the adapters of the tokens that reach a module. None where vLLM applies none."""
+    return manager._get_punica_wrapper(name)
+
+
+def read_adapters_as(worker: Any, model_class: type) -> None:
+    """As the worker's argument `lora_model_cls` does."""
+    replace(worker, "_lora_model_cls", model_class)

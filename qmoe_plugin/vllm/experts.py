@@ -117,7 +117,7 @@ class QmoeMoEMethod(FusedMoEMethodBase):
     ) -> Tensor:
         if self._stays_local:
             # With nothing to dispatch or combine, the modular kernel would only add a copy.
-            return layer.quantized(x, topk_ids, topk_weights)
+            return self.moe_kernel.fused_experts.experts(x, topk_ids, topk_weights)
         # The kernel reads only the number of local experts from its weight arguments.
         weights = torch.empty(layer.local_num_experts, 0, 0, device="meta")
         return self.moe_kernel.apply(

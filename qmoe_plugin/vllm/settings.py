@@ -61,7 +61,6 @@ def check_load_format(load_format: str) -> None:
 def check_features(vllm_config: Any) -> None:
     offload = vllm_config.offload_config
     refused = {
-        "LoRA (--enable-lora)": vllm_config.lora_config is not None,
         "expert load balancing (--enable-eplb)": vllm_config.parallel_config.enable_eplb,
         "weight offloading (--cpu-offload-gb, --offload-group-size)": (
             offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0

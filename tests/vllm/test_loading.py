@@ -125,7 +125,6 @@ def test_damage_is_named(load, tiny, damage):
         ("mxfp8", {"quantization": "qmoe-nvfp4"}, "already quantized"),
         ("float", {"additional_config": {"qmoe": {"recipy": "nvfp4"}}}, r"qmoe\.recipy"),
         ("float", {"quantization": "qmoe-nvfp4", "additional_config": {"qmoe": {"recipe": "mxfp4"}}}, "both"),
-        ("float", {"enable_lora": True}, "LoRA"),
         ("float", {"cpu_offload_gb": 1}, "offloading"),
         ("float", {"additional_config": {"zaya_fp8_lm_head": True}}, "zaya_fp8_lm_head"),
         ("float", {"load_format": "dummy"}, "--load-format dummy"),

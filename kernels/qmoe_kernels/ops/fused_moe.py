@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qmoe_kernels.activation import SWIGLU, Activation
 from qmoe_kernels.errors import QmoeError
+from qmoe_kernels.ops.adapter import NO_ADAPTER, Adapter
 from qmoe_kernels.ops.checks import INDEX_DTYPES, check_tensor, check_weight
 from qmoe_kernels.ops.library import define
 from qmoe_kernels.ops.settings import needs_gradient
@@ -33,6 +34,7 @@ def fused_moe(
     activation: Activation = SWIGLU,
     weight_on_input: bool = False,
     layer_experts: int | None = None,
+    adapter: Adapter | None = None,
 ) -> Tensor:
     """For each token of x [T, H], the weighted sum of its experts' outputs.
 
@@ -40,8 +42,8 @@ def fused_moe(
     whose rows add up to that. `down` is [E, H, I]. The routing tensors are [T, k]; an index of -1 or E
     contributes nothing. With `weight_on_input` the router's weight scales an expert's input instead of its
     output. If these experts are only some of a layer's, `layer_experts` says how many it has, so that the
-    kernels expect the right number of tokens for each. Gradients reach x, the router's weights and the
-    biases.
+    kernels expect the right number of tokens for each. An `adapter` adds its terms before the activation and
+    before the sum. Gradients reach x, the router's weights, the biases and the adapter.
     """
     segments = [
         as_packed(part)
@@ -56,13 +58,17 @@ def fused_moe(
     check_tensor("top_k_weights", top_k_weights, routing, device)
 
     differentiable = needs_gradient(x, top_k_weights, gate_up_bias, down_bias)
-    if differentiable or not is_fusable(segments, down):
-        pairs = route(top_k_index, top_k_weights, experts, weight_on_input)
+    if differentiable or adapter is not None or not is_fusable(segments, down):
+        adapter = adapter or NO_ADAPTER
+        adapter.check(x, (experts, sum(segment.shape[1] for segment in segments), hidden), down.shape)
+        differentiable = differentiable or adapter.needs_gradient
+        pairs = route(top_k_index, top_k_weights, experts, weight_on_input, adapter)
         taken, given = working_dtypes(x.dtype, down, differentiable or weight_on_input)
-        projected = pairs.project(pairs.gather(x, taken), segments, gate_up_bias, given)
-        inner = activation(projected.float()).to(taken)
+        rows = pairs.gather(x, taken)
+        projected = pairs.project(rows, segments, gate_up_bias, given)
+        inner = activation(pairs.adapt(projected, rows, adapter.gate_up)).to(taken)
         results = pairs.project(inner, [down], down_bias, given)
-        return pairs.combine(results).to(x.dtype)
+        return pairs.combine(pairs.adapt(results, inner, adapter.down)).to(x.dtype)
     return _fused_moe(
         *(x, top_k_index, top_k_weights, segments[0].operands, segments[0].key, down.operands, down.key),
         *(max(layer_experts or 0, experts), gate_up_bias, down_bias, weight_on_input),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qmoe_kernels.compat import assert_on_device
+from qmoe_kernels.ops.adapter import NO_ADAPTER, Adapter, Factors
 from qmoe_kernels.ops.grouped_matmul import grouped_matmul
 from qmoe_kernels.packed import UNPACKED, PackedWeight
 from qmoe_kernels.protocol.backend import get_backend
@@ -16,13 +17,15 @@ class Pairs(NamedTuple):
     """Token-expert pairs, sorted by expert. Between `gather` and `combine`, each has a row.
 
     `order` [T, k] holds the pairs' places in the routing. Expert e has the rows `offsets[e]:offsets[e + 1]`.
-    `shares` [T * k, 1] are the router's weights, and zero for a pair with no expert.
+    `shares` [T * k, 1] are the router's weights, and zero for a pair with no expert. `runs` are like
+    `offsets`, with each expert's rows divided further, by their tokens' adapters.
     """
 
     order: Tensor
     offsets: Tensor
     shares: Tensor
     weight_on_input: bool
+    runs: Tensor
 
     def gather(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Each pair's token."""
@@ -41,19 +44,32 @@ class Pairs(NamedTuple):
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
+    def adapt(self, results: Tensor, rows: Tensor, factors: Factors | None) -> Tensor:
+        """The `results` of projecting `rows`, plus an adapter's terms, in float32."""
+        return results.float() if factors is None else results.float() + factors.terms(rows, self.runs)
+
     def combine(self, results: Tensor) -> Tensor:
         """Each token's weighted sum, in float32."""
         weighted = results.float() if self.weight_on_input else results.float() * self.shares
         return weighted[self.order.flatten().argsort()].view(*self.order.shape, results.shape[1]).sum(1)
 
 
-def route(top_k_index: Tensor, top_k_weights: Tensor, experts: int, weight_on_input: bool) -> Pairs:
+def route(
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    experts: int,
+    weight_on_input: bool,
+    adapter: Adapter = NO_ADAPTER,
+) -> Pairs:
     in_range = (top_k_index >= -1) & (top_k_index <= experts)
     assert_on_device(in_range.all(), "an expert id is out of range")
-    ids, order = top_k_index.flatten().sort(stable=True)
-    offsets = torch.searchsorted(ids, torch.arange(experts + 1, device=ids.device, dtype=ids.dtype))
-    shares = torch.where((ids >= 0) & (ids < experts), top_k_weights.flatten()[order].float(), 0.0)
-    return Pairs(order.view(top_k_index.shape), offsets, shares[:, None], weight_on_input)
+    keys = top_k_index if adapter.choices is None else top_k_index * adapter.slots + adapter.choices[:, None]
+    keys, order = keys.flatten().sort(stable=True)
+    groups = experts * adapter.slots
+    runs = torch.searchsorted(keys, torch.arange(groups + 1, device=keys.device, dtype=keys.dtype))
+    shares = torch.where((keys >= 0) & (keys < groups), top_k_weights.flatten()[order].float(), 0.0)
+    offsets = runs[:: adapter.slots].contiguous()
+    return Pairs(order.view(top_k_index.shape), offsets, shares[:, None], weight_on_input, runs)
 
 
 @torch.compiler.assume_constant_result

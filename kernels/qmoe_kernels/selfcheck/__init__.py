@@ -15,10 +15,12 @@ from torch import Tensor
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.packed import PackedWeight
 from qmoe_kernels.protocol.options import is_batch_invariant
+from qmoe_kernels.selfcheck.adapted import AdaptedMoeTrial
 from qmoe_kernels.selfcheck.bounds import agrees
 from qmoe_kernels.selfcheck.trials import EmbeddingTrial, MatmulTrial, MoeTrial, Trial, random_values
 
 __all__ = [
+    "AdaptedMoeTrial",
     "EmbeddingTrial",
     "MatmulTrial",
     "MoeTrial",

@@ -305,8 +305,11 @@ class MoeTrial(Trial):
         return self._call(x, index.masked_fill(index >= held, -1).to(x.device), shares)
 
     def reference(self, seed: int) -> Tensor:
+        return self._on_reference()._call(*self._probes(seed))()
+
+    def _on_reference(self) -> Self:
+        """With only the chosen experts."""
         kept = self._chosen
         first, second = (None if bias is None else bias[kept] for bias in (self.gate_up_bias, self.down_bias))
         *gate_up, down = (_as_reference(part, kept) for part in self.weights)
-        chosen = replace(self, gate_up=gate_up, down=down, gate_up_bias=first, down_bias=second)
-        return chosen._call(*self._probes(seed))()
+        return replace(self, gate_up=gate_up, down=down, gate_up_bias=first, down_bias=second)

@@ -21,7 +21,7 @@ class FloatMoEMethod(UnquantizedFusedMoEMethod):
 
     def __init__(self, moe: Any) -> None:
         if moe.is_lora_enabled:
-            raise unsupported("LoRA on a model with experts")
+            raise unsupported("LoRA on float experts", "Pass --quantization qmoe.")
         FusedMoEMethodBase.__init__(self, moe)  # not the parent's, which picks among vLLM's kernels
         self.unquantized_backend = UnquantizedMoeBackend.CPU
         self.supports_pre_processed_weights = False

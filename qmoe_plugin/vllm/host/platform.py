@@ -72,6 +72,10 @@ class HostPlatform(CpuPlatform):
         return f"{__package__}.communicator.HostCommunicator"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{__package__}.lora.HostPunicaWrapper"
+
+    @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
         """The smallest that the kernel takes, since a cached prefix is reused in whole blocks only."""
         from qmoe_kernels.cpu.host_ops import TILE

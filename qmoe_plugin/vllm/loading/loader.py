@@ -181,6 +181,10 @@ class QmoeLoader(model_loader.DefaultModelLoader):
         settings.extend_compile_key(vllm_config, checkpoint.digest, schemes, default_backend(device))
         with set_default_torch_dtype(model_config.dtype), device:
             model = self.create_model(vllm_config, model_config, prefix)
+        if vllm_config.lora_config is not None and model_config.runner_type != "draft":
+            from qmoe_plugin.vllm.lora.manager import prepare_for_adapters
+
+            prepare_for_adapters(model, vllm_config)
 
         self._weights = ModelWeights(model, vllm_config, model_config, device)
         with set_current_vllm_config(vllm_config):
