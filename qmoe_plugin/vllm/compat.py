@@ -99,3 +99,12 @@ def punica_wrapper_of(manager: Any, name: str) -> Any:
 def read_adapters_as(worker: Any, model_class: type) -> None:
     """As the worker's argument `lora_model_cls` does."""
     replace(worker, "_lora_model_cls", model_class)
+
+
+def own_buffers(layer: Any) -> dict[str, Any]:
+    """The table in which a layer's `__getattr__` looks for buffers."""
+    return layer._buffers
+
+
+def set_own_buffers(layer: Any, table: dict[str, Any]) -> None:
+    layer._buffers = table

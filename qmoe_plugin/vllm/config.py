@@ -1,6 +1,6 @@
 """The quantization config behind `--quantization qmoe` and `qmoe-<scheme>`.
 
-It holds nothing: the tensors on disk decide the format, and the loader reads them.
+It holds no format: the tensors on disk decide the format, and the loader reads them.
 """
 
 from pathlib import Path
@@ -23,6 +23,10 @@ def check_config(model: str) -> None:
 
 
 class QmoeConfig(QuantizationConfig):
+    # The loader sets these for a checkpoint with KV scales for each head.
+    kv_cache_scheme: dict[str, Any] | None = None
+    head_counts: tuple[int, int] | None = None
+
     def __new__(cls) -> Self:
         # A config is made or unpickled in just those processes that serve with qmoe, before they load.
         from qmoe_plugin.vllm.loading.loader import register_loader
@@ -71,6 +75,10 @@ class QmoeConfig(QuantizationConfig):
         if (vllm_config := calling(VllmConfig)) is not None:
             ask_for_scheduler(vllm_config)
 
+    def get_linear_format(self, prefix: str) -> str:
+        """Models fuse the projections whose formats are equal, and qmoe can fuse any."""
+        return "qmoe"
+
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         from vllm.config import get_current_vllm_config_or_none
         from vllm.model_executor.layers.attention import Attention, MLAAttention
@@ -79,6 +87,7 @@ class QmoeConfig(QuantizationConfig):
         from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
         from qmoe_plugin.vllm.experts import QmoeMoEMethod
+        from qmoe_plugin.vllm.kv_scales import head_scales_method
         from qmoe_plugin.vllm.linear import QmoeLinearMethod
         from qmoe_plugin.vllm.settings import check_load_format
 
@@ -89,6 +98,6 @@ class QmoeConfig(QuantizationConfig):
         if isinstance(layer, RoutedExperts):
             return QmoeMoEMethod(layer.moe_config)
         if isinstance(layer, Attention | MLAAttention) and layer.kv_cache_dtype != "fp8_e5m2":
-            return BaseKVCacheMethod(self)
+            return head_scales_method(*self.head_counts) if self.head_counts else BaseKVCacheMethod(self)
         # Many models build embeddings and routers without asking, so the loader takes all of those over.
         return None

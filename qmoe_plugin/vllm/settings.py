@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.metadata
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -11,7 +12,7 @@ from qmoe_plugin.checkpoint import Checkpoint
 from qmoe_plugin.loading.recipe import load_recipe
 from qmoe_plugin.vllm.names import PREFIX
 
-LOAD_FORMATS = ("auto", "hf", "safetensors")
+LOAD_FORMATS = ("auto", "hf", "safetensors", "dummy")
 DEFAULT_RECIPE = "int8-g64-sym"
 
 
@@ -34,18 +35,24 @@ def read_options(vllm_config: Any) -> ServingOptions:
         ) from None
 
 
-def choose_schemes(checkpoint: Checkpoint, quantization: str, options: ServingOptions) -> dict[str, Scheme]:
-    """What to quantize each float matrix to."""
+def named_recipe(quantization: str, options: ServingOptions) -> str | None:
     named = quantization.removeprefix(PREFIX) if quantization.startswith(PREFIX) else None
     if named and options.recipe:
         raise QmoeError(
             f"--quantization {quantization} and the recipe {options.recipe!r} both say how to quantize; "
             "use --quantization qmoe with a recipe"
         )
-    recipe = named or options.recipe
+    return named or options.recipe
+
+
+def choose_schemes(checkpoint: Checkpoint, model_config: Any, vllm_config: Any) -> dict[str, Scheme]:
+    """What to quantize each float matrix to. A recipe's patterns are for the target's checkpoint only."""
+    recipe = named_recipe(model_config.quantization, read_options(vllm_config))
+    is_apart = model_config.model != vllm_config.model_config.model
     if not checkpoint.is_quantized:
-        return load_recipe(recipe or DEFAULT_RECIPE).resolve(checkpoint.modules())
-    if recipe:
+        rules = load_recipe(recipe or DEFAULT_RECIPE)
+        return (replace(rules, modules={}) if is_apart else rules).resolve(checkpoint.modules())
+    if recipe and not is_apart:
         raise QmoeError(
             f"the checkpoint is already quantized ({checkpoint.dialect}), and loading never requantizes "
             f"it to {recipe}; serve it with --quantization qmoe and no recipe, or use `qmoe convert`"

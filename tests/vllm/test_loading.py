@@ -127,7 +127,6 @@ def test_damage_is_named(load, tiny, damage):
         ("float", {"quantization": "qmoe-nvfp4", "additional_config": {"qmoe": {"recipe": "mxfp4"}}}, "both"),
         ("float", {"cpu_offload_gb": 1}, "offloading"),
         ("float", {"additional_config": {"zaya_fp8_lm_head": True}}, "zaya_fp8_lm_head"),
-        ("float", {"load_format": "dummy"}, "--load-format dummy"),
     ],
 )
 def test_refusals(load, tiny, dialect, options, message):

@@ -6,7 +6,7 @@ vLLM checks neither for quantized models, and its loaders cut an oversized tenso
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -17,14 +17,20 @@ from qmoe_kernels.compat import storage_of
 from qmoe_plugin.checkpoint import Checkpoint, StoredExperts
 from qmoe_plugin.checkpoint.config import Config, text_config
 from qmoe_plugin.checkpoint.unused import is_unused
-from qmoe_plugin.vllm.loading.slots import Slot
+from qmoe_plugin.vllm.loading.slots import Slot, slots_in
 from qmoe_plugin.vllm.loading.trace import Trace
 
 _LAYER = re.compile(r".*?\.\d+(?=\.)")
+_OPTIONAL = (".q_scale", ".q_zero_point", ".k_zero_point", ".v_zero_point")
 
 
 def _is_optional(name: str, config: Config, tied: bool) -> bool:
     return is_unused(name, config) or (tied and "lm_head" in name)
+
+
+def _layer_of(name: str) -> str | None:
+    layer = _LAYER.match(name)
+    return layer.group() if layer else None
 
 
 def _numbers(name: str) -> tuple[str, ...]:
@@ -32,18 +38,25 @@ def _numbers(name: str) -> tuple[str, ...]:
 
 
 def match_experts(
-    layers: Iterable[Any], stored: Mapping[str, StoredExperts]
+    layers: Mapping[str, Any], stored: Mapping[str, StoredExperts], sources: Mapping[str, str]
 ) -> list[tuple[Any, StoredExperts]]:
-    """Each `RoutedExperts` with the stored experts of its layer number whose name is most like its own."""
-    by_number = defaultdict(list)
+    """Each `RoutedExperts` with its stored experts. `sources` gives each slot's name in the checkpoint.
+
+    They lie in the same stored layer as the matrices beside them, whatever the model has renamed.
+    """
+    by_layer = defaultdict(list)
     for name in stored:
-        by_number[_numbers(name)].append(name)
+        by_layer[_layer_of(name)].append(name)
+    beside = defaultdict(set)
+    for slot, source in sources.items():
+        beside[_layer_of(slot)].add(_layer_of(source))
     pairs = []
-    for layer in layers:
+    for path, layer in layers.items():
+        found = [name for place in beside[_layer_of(path)] for name in by_layer[place]]
+        if not beside[_layer_of(path)]:
+            found = [name for name in stored if _numbers(name) == _numbers(layer.layer_name)]
         own = set(layer.layer_name.split("."))
-        ranked = sorted(
-            (len(own ^ set(name.split("."))), name) for name in by_number[_numbers(layer.layer_name)]
-        )
+        ranked = sorted((len(own ^ set(name.split("."))), name) for name in found)
         if not ranked:
             raise QmoeError(f"the checkpoint has no tensors for {layer.layer_name}")
         if len(ranked) > 1 and ranked[0][0] == ranked[1][0]:
@@ -72,9 +85,11 @@ def _check_experts(layer: Any, stored: StoredExperts) -> None:
             raise QmoeError(f"{projection.name}: the model expects {'a' if moe.has_bias else 'no'} bias")
 
 
-def plain_parameters(model: nn.Module, slots: Sequence[Slot]) -> dict[str, nn.Parameter]:
+def plain_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Those that the model's `load_weights` fills by itself."""
-    matrices = {id(layer.weight) for slot in slots for layer in slot.layers if hasattr(layer, "weight")}
+    matrices = {
+        id(layer.weight) for slot in slots_in(model) for layer in slot.layers if hasattr(layer, "weight")
+    }
     return {
         name: parameter
         for name, parameter in model.named_parameters()
@@ -82,7 +97,10 @@ def plain_parameters(model: nn.Module, slots: Sequence[Slot]) -> dict[str, nn.Pa
     }
 
 
-def check_nothing_missing(model: nn.Module, slots: Sequence[Slot], trace: Trace) -> None:
+def check_nothing_missing(
+    model: nn.Module, slots: Sequence[Slot], built: Collection[str], trace: Trace
+) -> None:
+    """`slots` need a tensor, as do the parameters that the model was `built` with, unlike derived ones."""
     packed = getattr(model, "packed_modules_mapping", {})
 
     def refuse(name: str, module: str, rows: str = "") -> None:
@@ -94,8 +112,8 @@ def check_nothing_missing(model: nn.Module, slots: Sequence[Slot], trace: Trace)
         if gap := slot.missing_rows():
             rows = "" if len(gap) == len(slot.parameter) else f"rows {gap.start} to {gap.stop - 1} of "
             refuse(f"{slot.name}.weight", slot.name, rows)
-    for name, parameter in plain_parameters(model, slots).items():
-        if isinstance(parameter, KVCacheScaleParameter):
+    for name, parameter in plain_parameters(model).items():
+        if name not in built or isinstance(parameter, KVCacheScaleParameter) or name.endswith(_OPTIONAL):
             continue
         written = trace.written[storage_of(parameter)]
         if written < parameter.numel() and (written or name not in trace.reported):

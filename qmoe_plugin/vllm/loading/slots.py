@@ -1,6 +1,5 @@
 """The weight of one vLLM linear or embedding layer, from the model's writes to what runs."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
@@ -9,15 +8,21 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 from vllm.platforms import current_platform
 
 from qmoe_kernels import QuantizedTensor
 from qmoe_kernels.compat import subclass_of
 from qmoe_layers import QuantEmbedding, QuantLinear
+from qmoe_plugin.checkpoint import StoredWeight
 from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.loading.builder import Builder
 from qmoe_plugin.vllm.linear import QmoeLinearMethod, QmoeRouterMethod
+from qmoe_plugin.vllm.loading.direct_reads import FloatCopy, foreseen_reads
 from qmoe_plugin.vllm.loading.install import install
 from qmoe_plugin.vllm.loading.placeholder import Excerpt, Matrices, Placeholder
 from qmoe_plugin.vllm.loading.reloading import format_of
@@ -39,30 +44,50 @@ class Write:
         return range(first // width, (first + extent) // width + 1)
 
 
-@dataclass
+@dataclass(eq=False)
 class Slot:
     """A weight matrix of the model. Several layers share it when they are tied.
 
-    While the model loads, `parameter` is their `weight`: it holds no data, and collects `writes`.
+    While the model loads, `parameter` is their `weight`: it holds no data, and collects `writes`. Only the
+    layers refer to a slot, as their `weight_slot`, so a head that vLLM drops from a draft is freed.
+
+    Attributes:
+        floats: the weight that runs, if it is not quantized. It starts as what the model allocated.
+        quantizable: false where the model or vLLM is known to need `floats`.
     """
 
     name: str
     parameter: nn.Parameter
+    floats: nn.Parameter | None
+    quantizable: bool = True
     layers: list[Any] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
-    _floats: nn.Parameter | None = None
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it is a token embedding or an output head."""
+        return isinstance(self.layers[0], VocabParallelEmbedding)
 
     def open(self) -> None:
         self.writes = []
         for layer in self.layers:
+            vars(layer).pop("weight", None)
             layer.weight = self.parameter
 
     def close(self) -> None:
         """Give the layers back what they held before `open`."""
         for layer in self.layers:
             del layer.weight
-            if self._floats is not None:
-                layer.weight = self._floats
+            if self.floats is not None:
+                layer.weight = self.floats
+
+    def leave_empty(self, method: Any) -> None:
+        """Free a weight that the checkpoint lacks, and that vLLM is yet to supply."""
+        self.floats, self.quantizable = None, False
+        for layer in self.layers:
+            if hasattr(layer, "weight"):
+                del layer.weight
+            layer.weight, layer.quant_method, layer.use_fused_embedding = self.parameter.data, method, False
 
     def missing_rows(self) -> range | None:
         """The first run of rows that nothing was written to."""
@@ -82,6 +107,18 @@ class Slot:
             " and ".join(f"{sum(len(p.rows) for p in run)} rows of {kind}" for kind, run in runs) or "float"
         )
 
+    def source(self, matrices: Matrices) -> StoredWeight | None:
+        """The stored matrix that the first rows come from."""
+        first = next((a for write in self.writes for a in write.args if isinstance(a, Placeholder)), None)
+        return None if first is None else matrices.sources(first)[0][1]
+
+    def make_room(self, matrices: Matrices, builder: Builder) -> None:
+        """Free the float weight that the model allocated, if a quantized one will take its place."""
+        if self.floats is not None and self._quantized_excerpts(matrices, builder):
+            self.floats = None
+            for layer in self.layers:
+                del layer.weight
+
     def fill(self, matrices: Matrices, builder: Builder) -> None:
         """Read what the model wrote here, keeping it quantized wherever the layer can run that."""
         if excerpts := self._quantized_excerpts(matrices, builder):
@@ -92,7 +129,7 @@ class Slot:
 
     def _quantized_excerpts(self, matrices: Matrices, builder: Builder) -> list[Excerpt]:
         """Empty for a weight that runs in float."""
-        excerpts = (self._excerpts(matrices) if all(map(_runs_method, self.layers)) else None) or []
+        excerpts = (self._excerpts(matrices) if self.quantizable else None) or []
         return [] if all(builder.scheme_of(excerpt.stored).is_float for excerpt in excerpts) else excerpts
 
     def _excerpts(self, matrices: Matrices) -> list[Excerpt] | None:
@@ -106,7 +143,7 @@ class Slot:
                 if (excerpts := matrices.excerpts(source)) is None:
                     return None
                 found += excerpts
-            elif found and isinstance(self.layers[0], VocabParallelEmbedding):
+            elif found and self.is_table:
                 # Padding of the vocabulary is never read, so any row will do.
                 last = found.pop()
                 found.append(
@@ -129,45 +166,95 @@ class Slot:
                 allowed = False if hasattr(layer, "is_mla_kv_b_proj") else builder.quantize_activations
                 module = QuantLinear.from_quantized(parts, quantize_activations=allowed)
             install(layer, module, self.name)
-            _take_over(layer, builder.device)
+            if (copy := FloatCopy.of(layer)) is not None:
+                copy.refresh()
+            else:
+                _take_over(layer, builder.device)
+                FloatCopy(layer, self.name, self.parameter)
+
+    def settle(self) -> None:
+        """After the model's hooks. One that rewrote a quantized layer's `weight` makes it a float layer."""
+        for layer in self.layers:
+            if (copy := FloatCopy.of(layer)) is None or self.floats is not None:
+                continue
+            if (rewritten := getattr(layer, "weight", copy.changed())) is not None:
+                self.quantizable, self.floats = False, _like(self.parameter, rewritten.data)
+            copy.end_loading()
+        if self.floats is not None and FloatCopy.of(self.layers[0]) is not None:
+            for layer in self.layers:
+                FloatCopy.remove(layer)
+                del layer.quantized, layer.qweight
+            self._run_floats()
+
+    def replay(self, matrices: Matrices, floats: Tensor) -> Tensor:
+        """Do to `floats` what the model has done to `parameter`."""
+        for write in self.writes:
+            values = (
+                matrices.values(a, floats.dtype) if isinstance(a, Placeholder) else a for a in write.args
+            )
+            write.func(same_view(write.target, floats), *values)
+        return floats
 
     def _fill_floats(self, matrices: Matrices, device: torch.device) -> None:
-        if self._floats is None or self._floats.shape != self.parameter.shape:
-            self._floats = _like(self.parameter, torch.empty_like(self.parameter.data, device=device))
-        floats = self._floats.data
-        for write in self.writes:
-            view = floats.as_strided(write.target.shape, write.target.stride(), write.target.storage_offset())
-            write.func(
-                view,
-                *(matrices.values(a, floats.dtype) if isinstance(a, Placeholder) else a for a in write.args),
-            )
+        if self.floats is None or self.floats.shape != self.parameter.shape:
+            self.floats = _like(self.parameter, torch.empty_like(self.parameter.data, device=device))
+        self.replay(matrices, self.floats.data)
+        self._run_floats()
+
+    def _run_floats(self) -> None:
         for layer in self.layers:
-            layer.weight = self._floats
+            vars(layer).pop("weight", None)
+            layer.weight = self.floats
             if isinstance(layer.quant_method, QmoeLinearMethod):
-                layer.quant_method = UnquantizedLinearMethod()
+                is_table = isinstance(layer, VocabParallelEmbedding)
+                layer.quant_method = UnquantizedEmbeddingMethod() if is_table else UnquantizedLinearMethod()
                 if isinstance(layer, GateLinear):
                     layer.is_unquantized = True
 
 
-def find_slots(modules: Iterable[tuple[str, nn.Module]]) -> list[Slot]:
-    """Take the weights away from the linear and embedding layers, freeing any that the model allocated."""
-    layers = [
-        (name, layer, layer.weight)
-        for name, layer in modules
-        if isinstance(layer, LinearBase | VocabParallelEmbedding) and hasattr(layer, "weight")
-    ]
+def same_view(view: Tensor, whole: Tensor) -> Tensor:
+    """The part of `whole` that `view` is of a slot's parameter."""
+    return whole.as_strided(view.shape, view.stride(), whole.storage_offset() + view.storage_offset())
+
+
+def slots_in(model: nn.Module) -> list[Slot]:
+    return list(dict.fromkeys(m.weight_slot for m in model.modules() if "weight_slot" in vars(m)))
+
+
+def make_slots(model: nn.Module, float_head: bool) -> list[Slot]:
+    """One for the weight of each linear and embedding layer. With `float_head`, logits come from floats."""
+    layers = {name: layer for name, layer in model.named_modules() if _has_matrix(layer)}
+    # Under `torch.compile` a float copy cannot be made on demand. vLLM never quantizes the other layers.
+    in_float = {
+        id(layer)
+        for layer, compiled in foreseen_reads(model)
+        if compiled or not isinstance(getattr(layer, "quant_method", None), QmoeLinearMethod)
+    }
+    if float_head:
+        tables = [layer for layer in layers.values() if isinstance(layer, VocabParallelEmbedding)]
+        in_float |= set(map(id, [table for table in tables if not _is_embedding(table)] or tables))
     slots: dict[int, Slot] = {}
-    for name, layer, weight in layers:
-        if weight.ndim != 2:
-            continue
-        if id(weight) not in slots:
+    for name, layer in layers.items():
+        if id(weight := layer.weight) not in slots:
             dtype = weight.dtype if weight.is_floating_point() else layer.params_dtype
-            slots[id(weight)] = Slot(
-                name, _like(weight, torch.empty(weight.shape, dtype=dtype, device="meta"))
-            )
-        slots[id(weight)].layers.append(layer)
-        del layer.weight
+            parameter = _like(weight, torch.empty(weight.shape, dtype=dtype, device="meta"))
+            slots[id(weight)] = Slot(name, parameter, None if weight.is_meta else weight)
+        slot = layer.weight_slot = slots[id(weight)]
+        slot.layers.append(layer)
+        slot.quantizable &= _runs_method(layer) and id(layer) not in in_float
     return list(slots.values())
+
+
+def _has_matrix(layer: Any) -> bool:
+    """Not a layer whose weight is derived from others, or one with a method of the model's own."""
+    methods = QmoeLinearMethod | UnquantizedLinearMethod | UnquantizedEmbeddingMethod
+    return (
+        isinstance(layer, LinearBase | VocabParallelEmbedding)
+        and isinstance(layer.quant_method, methods)
+        and isinstance(weight := getattr(layer, "weight", None), nn.Parameter)
+        and weight.ndim == 2
+        and weight.is_contiguous()
+    )
 
 
 def _like(parameter: nn.Parameter, data: Tensor) -> nn.Parameter:
@@ -183,10 +270,12 @@ def _is_embedding(layer: nn.Module) -> bool:
 
 def _runs_method(layer: Any) -> bool:
     """A model may read the `weight` of a layer that it builds unquantized, embeddings and routers aside."""
-    if isinstance(layer.quant_method, QmoeLinearMethod) or isinstance(layer, VocabParallelEmbedding):
-        return True
-    # On ROCm, gpt-oss and the fused shared experts read their routers' weights.
-    return role_of(layer.prefix) is Role.ROUTER and not current_platform.is_rocm()
+    if isinstance(layer.quant_method, QmoeLinearMethod):
+        # vLLM's mark for a weight that the model multiplies in groups.
+        return not getattr(layer, "is_bmm", False)
+    # On ROCm, the fused shared experts read their routers' weights.
+    is_router = role_of(layer.prefix) is Role.ROUTER and not current_platform.is_rocm()
+    return is_router or isinstance(layer, VocabParallelEmbedding)
 
 
 def _take_over(layer: Any, device: torch.device) -> None:

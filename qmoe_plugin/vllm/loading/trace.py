@@ -17,8 +17,9 @@ from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint import Checkpoint
 from qmoe_plugin.checkpoint.stored import read_values
 from qmoe_plugin.vllm.loading.placeholder import Matrices, Placeholder, rearranged
-from qmoe_plugin.vllm.loading.slots import Slot, Write
+from qmoe_plugin.vllm.loading.slots import Slot, Write, same_view
 
+_SHAPE_ONLY = {torch.ops.aten.empty_like, torch.ops.aten.new_empty}
 LoadWeights = Callable[[Iterable[tuple[str, Tensor]]], Iterable[str] | None]
 
 
@@ -32,8 +33,15 @@ class Trace(TorchDispatchMode):
         reported: the parameters that it says it loaded.
     """
 
-    def __init__(self, checkpoint: Checkpoint, slots: Sequence[Slot], dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        slots: Sequence[Slot],
+        dtype: torch.dtype,
+        device: torch.device | None = None,
+    ) -> None:
         super().__init__()
+        self._device = device or torch.device("cpu")
         self.matrices = Matrices(list(checkpoint.weights.values()))
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.taken: Counter[str] = Counter()
@@ -88,6 +96,9 @@ class Trace(TorchDispatchMode):
                 f"{next(reversed(self.shapes))}: vLLM's model takes this weight as codes for a kernel of its "
                 "own, which qmoe does not support"
             )
+        if not func.is_view and func.overloadpacket not in _SHAPE_ONLY:
+            kept = int(target is not None)
+            args = *args[:kept], *tree_map_only(Tensor, self._written_so_far, args[kept:])
         if target is not None:
             if (slot := self._slots.get(storage_of(target))) is not None:
                 if func is torch.ops.aten.copy_.default and args[1].shape != target.shape:
@@ -102,6 +113,13 @@ class Trace(TorchDispatchMode):
 
         args, kwargs = tree_map_only(Placeholder, read, (args, kwargs))
         return func(*args, **kwargs)
+
+    def _written_so_far(self, operand: Tensor) -> Tensor:
+        """The values of a slot's parameter, for a loader that derives another tensor from it."""
+        if not operand.is_meta or (slot := self._slots.get(storage_of(operand))) is None:
+            return operand
+        whole = torch.zeros_like(slot.parameter.data, device=self._device)
+        return same_view(operand, slot.replay(self.matrices, whole))
 
     def _note_reads(self, operands: list[Any]) -> None:
         for operand in operands:
