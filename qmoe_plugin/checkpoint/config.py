@@ -14,6 +14,8 @@ from qmoe_kernels import QmoeError
 Config = dict[str, Any]
 
 CONFIG = "config.json"
+PARAMS = "params.json"
+"""What Mistral's own layout has in its place."""
 _SETTINGS_KEYS = ("quantization", "quantization_config", "compression_config")
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
@@ -94,7 +96,12 @@ def _checked(config: Config) -> Config:
 
 def read_config(folder: Path) -> Config:
     """`config.json`, with a producer's side file filling in what its `quantization_config` lacks."""
-    config = read_json(folder / CONFIG, _checked)
+    if (folder / PARAMS).exists() and not (folder / CONFIG).exists():
+        from qmoe_plugin.checkpoint.mistral import config_from_params  # It needs pydantic.
+
+        config = _checked(config_from_params(read_json(folder / PARAMS, _checked)))
+    else:
+        config = read_json(folder / CONFIG, _checked)
     for key in _SIZES:
         if not isinstance(size := text_config(config).get(key), list | None):
             check_count(f"in {folder / CONFIG}, `{key}`", size, 1, MAX_SIZE)

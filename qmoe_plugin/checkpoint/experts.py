@@ -8,18 +8,19 @@ import torch
 from qmoe_kernels import QmoeError
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint.config import EXPERT_COUNTS, Config, text_config
-from qmoe_plugin.checkpoint.families import family_of
+from qmoe_plugin.checkpoint.families import Family, family_of
 from qmoe_plugin.checkpoint.fields import as_slice
 from qmoe_plugin.checkpoint.matrix import StoredMatrix, StoredRows
 from qmoe_plugin.checkpoint.modules import Module, expect
+from qmoe_plugin.checkpoint.pruning import kept_experts
 from qmoe_plugin.checkpoint.raw import DerivedTensor, RawTensor
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredProjection, StoredTensor
 
 _ROLES = {
     **dict.fromkeys(("gate_proj", "w1"), "gate"),
     **dict.fromkeys(("up_proj", "w3", "fc1"), "up"),
-    **dict.fromkeys(("down_proj", "w2", "fc2", "output_linear"), "down"),
-    **dict.fromkeys(("gate_up_proj", "input_linear"), "gate_up"),
+    **dict.fromkeys(("down_proj", "w2", "fc2", "output_linear", "w2_weight"), "down"),
+    **dict.fromkeys(("gate_up_proj", "input_linear", "w13_weight"), "gate_up"),
 }
 _PROJECTION = f"(?P<projection>{'|'.join(_ROLES)})"
 _SEPARATE = re.compile(rf"(?P<block>.+?)(?:\.experts)+\.(?P<number>\d+)\.{_PROJECTION}")
@@ -65,13 +66,15 @@ def _codes(module: Module) -> RawTensor:
     return codes
 
 
-def _is_k_major(block: Block) -> bool:
+def _is_k_major(block: Block, family: Family) -> bool:
     """Whether stacked experts are [E, K, N].
 
     One tensor cannot tell, as it may be square, but the pair can. Stored [E, 2I, H] and [E, H, I], gate/up's
     last axis is at most down's middle one, packed or not. Stored [E, H, 2I] and [E, I, H], it is longer.
     """
     gate_up, down = (block.get(role, {}).get(None) for role in ("gate_up", "down"))
+    if family.k_major and down is not None and down.separator == "_":
+        return _codes(down).dtype in FLOAT_DTYPES
     if gate_up is None or down is None or gate_up.separator != "_":
         return False
     return len(_codes(gate_up).shape) == 3 and _codes(gate_up).shape[2] > _codes(down).shape[1]
@@ -94,18 +97,21 @@ def unstack(module: Module, k_major: bool = False) -> list[Module]:
 
 def describe_experts(name: str, block: Block, describe: Describe, config: Config) -> StoredExperts:
     """One block's experts, checked to be complete and of matching shapes."""
-    config, k_major = text_config(config), _is_k_major(block)
+    kept, config = kept_experts(config, name), text_config(config)
+    family = family_of(config)
+    k_major = _is_k_major(block, family)
     roles = {
         role: dict(enumerate(unstack(members[None], k_major))) if None in members else members
         for role, members in block.items()
     }
     declared = [config[key] for key in EXPERT_COUNTS if isinstance(config.get(key), int)]
-    count = declared[0] if declared else max(len(members) for members in roles.values())
+    count = kept or (declared[0] if declared else max(len(members) for members in roles.values()))
     projections: dict[str, StoredProjection] = {}
     for role, members in roles.items():
         modules = _in_order(members, count)
         matrices = [describe(module) for module in modules]
-        for part, rows in _row_ranges(role, matrices[0], family_of(config).interleaved).items():
+        interleaved = family.interleaved or modules[0].name.endswith("w13_weight")
+        for part, rows in _row_ranges(role, matrices[0], interleaved).items():
             if part in projections:
                 raise QmoeError(f"{name} has its {part} projection both fused and separate")
             projections[part] = _projection(name, f"{part}_proj", modules, matrices, rows)

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint.config import read_json
+from qmoe_plugin.checkpoint.foreign import refuse_gguf
 from qmoe_plugin.checkpoint.headers import Header, read_header
 
 INDEX = "model.safetensors.index.json"
@@ -77,6 +78,7 @@ def shard_names(label: str, index: dict[str, str], files: Collection[str]) -> li
     # Mistral publishes the same weights a second time, under other names.
     names = {name for name in names if not name.startswith("consolidated")} or names
     if not names:
+        refuse_gguf(label, files)
         pickles = sorted(name for name in files if name.endswith(_PICKLES))
         hint = (
             f"; {pickles[0]} is a pickle, which qmoe never loads: save it as safetensors" if pickles else ""

@@ -33,10 +33,12 @@ class HubRepository:
 
     def download_where(self, is_wanted: Callable[[str], bool]) -> None:
         """Fetch the files whose names pass."""
-        with self._explained():
-            names = huggingface_hub.list_repo_files(self._repo_id, revision=self.folder.name)
-        if wanted := [glob.escape(name) for name in names if is_wanted(name)]:
+        if wanted := [glob.escape(name) for name in self.file_names() if is_wanted(name)]:
             self._download(self.folder.name, wanted, [])
+
+    def file_names(self) -> list[str]:
+        with self._explained():
+            return huggingface_hub.list_repo_files(self._repo_id, revision=self.folder.name)
 
     def has_weights(self) -> bool:
         """Whether the cache is known to hold every shard."""

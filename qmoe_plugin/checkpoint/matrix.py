@@ -15,10 +15,12 @@ from qmoe_kernels.shards import from_grouped_columns, take_columns, take_rows
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint.fields import (
     WORD_RUN,
+    Fields,
     PackedOutputs,
     as_bytes,
     as_slice,
     read_streams,
+    to_unsigned,
     word_count,
 )
 from qmoe_plugin.checkpoint.modules import expect
@@ -60,25 +62,30 @@ class StoredMatrix:
     """Where each term of a `QuantizedTensor` lies on disk. Building one checks every shape and dtype.
 
     Attributes:
-        codes: [N, words], each row a bit stream in words of any size; or the codes packed along N.
+        codes: [N, words], each row a bit stream in words of any size; or the codes in another packing.
         scale, offset: one for each block. E8M0 codes may stand in for float scales.
         zero: one for each block. A symmetric scheme may have them too, and they must then agree with it.
         groups: int32 [K], the block column of each input.
         scale_divides: whether `scale` holds divisors.
+        signed, signed_zero: whether codes, and zero points, are in two's complement.
+        fillers: stored tensors that the format has no use for. They must be empty or hold only zeros.
     """
 
     name: str
     shape: tuple[int, int]
     scheme: Scheme
-    codes: RawTensor | PackedOutputs
+    codes: RawTensor | Fields
     scale: RawTensor | None = None
-    zero: PackedOutputs | None = None
+    zero: Fields | None = None
     offset: RawTensor | None = None
     row_scale: Factor | None = None
     input_scheme: Scheme | None = None
     input_scale: Factor | None = None
     groups: RawTensor | None = None
     scale_divides: bool = False
+    signed: bool = False
+    signed_zero: bool = False
+    fillers: tuple[RawTensor, ...] = ()
 
     def __post_init__(self) -> None:
         (rows, width), scheme = self.shape, self.scheme
@@ -91,8 +98,10 @@ class StoredMatrix:
             expect(self.scale, dict.fromkeys(_SCALE_DTYPES[scheme.scale_code] + coded), grid)
             if self.offset:
                 expect(self.offset, (self.scale.dtype,), grid)
-        if self.zero:
-            expect(self.zero.words, (torch.int32,), (grid[1], word_count(rows, scheme.bits)))
+        for fields, shape in ((self.codes, self.shape), (self.zero, grid)):
+            if isinstance(fields, Fields):
+                dtype = torch.int32 if isinstance(fields, PackedOutputs) else fields.words.dtype
+                expect(fields.words, (dtype,), fields.shape_for(*shape))
         if self.groups:
             expect(self.groups, (torch.int32, torch.int64), (width,))
         if self.row_scale:
@@ -103,10 +112,10 @@ class StoredMatrix:
     @property
     def sources(self) -> list[RawTensor]:
         """The stored tensors that it reads."""
-        packed = [part.words for part in (self.codes, self.zero) if isinstance(part, PackedOutputs)]
+        packed = [part.words for part in (self.codes, self.zero) if isinstance(part, Fields)]
         factors = [factor.values for factor in (self.row_scale, self.input_scale) if factor]
         plain = [x for x in (self.codes, self.scale, self.offset, self.groups) if isinstance(x, RawTensor)]
-        return plain + packed + factors
+        return [*plain, *packed, *factors, *self.fillers]
 
     @property
     def nbytes(self) -> int:
@@ -148,9 +157,13 @@ class StoredMatrix:
         return plausible(part, self.sources[0].name if self.scheme.is_float else self.name)
 
     def _read_codes(self, rows: range, columns: range) -> Tensor:
+        codes = self._read_stream(rows, columns)
+        return to_unsigned(codes, self.scheme.bits, len(columns)) if self.signed else codes
+
+    def _read_stream(self, rows: range, columns: range) -> Tensor:
         bits = self.scheme.bits
-        if isinstance(self.codes, PackedOutputs):
-            return pack_bits(self.codes.read(rows, columns), bits)
+        if isinstance(self.codes, Fields):
+            return pack_bits(self.codes.read(rows, columns).contiguous(), bits)
         if self.scheme.is_float:
             return self.codes[as_slice(rows), as_slice(columns)].read()
         stream = as_bytes(read_streams(self.codes, bits, rows, columns))
@@ -166,15 +179,15 @@ class StoredMatrix:
         if self.offset:
             terms["offset"] = finite(self.offset[blocks].read(), self.offset.name)
         if self.zero:
-            zero, middle = self.zero.read(down, across), 2 ** (scheme.bits - 1)
+            zero = self.zero.read(down, across)
+            zero = zero ^ 2 ** (scheme.bits - 1) if self.signed_zero else zero
             if scheme.shift is Shift.ZERO_POINT:
                 terms["zero"] = zero
-            # Some v1 writers store the middle itself. Either way, symmetric codes have only one meaning.
-            elif (zero != middle).any() and not (self.zero.one_less and (zero == middle + 1).all()):
-                raise QmoeError(
-                    f"{self.zero.words.name} holds the zero point {zero[zero != middle][0]}, but the config "
-                    f"declares symmetric weights, whose zero point is {middle}"
-                )
+            else:
+                _check_symmetric(self.zero, zero)
+        for filler in self.fillers:
+            if filler.read().float().any():
+                raise QmoeError(f"{filler.name} is not all zeros, but {scheme} weights have no such term")
         if self.row_scale:
             terms["row_scale"] = self.row_scale.read(rows)
         if self.input_scheme in (FP8_TENSOR, NVFP4):
@@ -256,6 +269,16 @@ def _within(name: str, run: range | None, length: int) -> range:
 
 def _blocks(run: range, size: int) -> range:
     return range(run.start // size, -(-run.stop // size)) if size else range(1)
+
+
+def _check_symmetric(stored: Fields, zero: Tensor) -> None:
+    """Symmetric codes have one meaning. Writers store the middle as in GPTQ v1 or v2, or leave zeros."""
+    middle, shift = 2 ** (stored.bits - 1), isinstance(stored, PackedOutputs) and stored.one_less
+    if not any((zero == value).all() for value in (middle + shift, middle + shift - 1, shift)):
+        raise QmoeError(
+            f"{stored.words.name} holds the zero point {zero[zero != middle][0]}, but the config "
+            f"declares symmetric weights, whose zero point is {middle}"
+        )
 
 
 def _read_scales(stored: RawTensor, code: ScaleCode, divide: bool) -> Tensor:

@@ -9,7 +9,9 @@ import torch
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint.raw import RawTensor
 
-_STACKED_PARAMETER = re.compile(r"(.*\.experts\.(?:gate_up|gate|up|down)_proj)(?:_(\w+))?")
+_STACKED_PARAMETER = re.compile(
+    r"(.*\.experts\.(?:(?:gate_up|gate|up|down)_proj|w(?:13|2)_weight))(?:_(\w+))?"
+)
 
 
 @dataclass(frozen=True, slots=True)

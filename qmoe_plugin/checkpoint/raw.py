@@ -69,6 +69,12 @@ class RawTensor:
         """Apply a function that returns a view of its argument, never a copy."""
         return RawTensor(self.name, function(self.layout), self.file, self.start, self.stamp)
 
+    def for_rows(self, rows: int) -> "RawTensor":
+        """[rows, 1], from one value or from one for each row. Any other tensor is left as it is."""
+        if self.layout.squeeze().shape not in ((), (rows,)):
+            return self
+        return self.view(lambda layout: layout.view(-1, 1).expand(rows, 1))
+
     def __getitem__(self, index: Any) -> "RawTensor":
         return self.view(lambda layout: layout[index])
 
@@ -81,6 +87,10 @@ class RawTensor:
         out = torch.empty(layout.shape, dtype=layout.dtype, device="cpu")
         if self.file is None or not layout.numel():
             return out.copy_(layout) if layout.numel() else out
+        if 0 in layout.stride():  # An expanded view: the file holds each value once.
+            once = self[tuple(slice(None if stride else 1) for stride in layout.stride())]
+            if once.shape != self.shape:
+                return out.copy_(once.read())
         if layout.is_contiguous():
             self._fill(self.file, out.view(-1), (1,))
             return out

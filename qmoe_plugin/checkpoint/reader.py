@@ -11,12 +11,13 @@ from pathlib import Path
 from torch import Tensor
 
 from qmoe_kernels import QmoeError
-from qmoe_plugin.checkpoint.config import Config, read_config, without_quantization
+from qmoe_plugin.checkpoint.config import CONFIG, PARAMS, Config, read_config, without_quantization
 from qmoe_plugin.checkpoint.contents import Contents
 from qmoe_plugin.checkpoint.dialects import detect_dialect
 from qmoe_plugin.checkpoint.experts import describe_experts, split_experts
-from qmoe_plugin.checkpoint.families import family_of
+from qmoe_plugin.checkpoint.families import family_of, renamed
 from qmoe_plugin.checkpoint.folder import read_headers
+from qmoe_plugin.checkpoint.foreign import refuse_gguf, refuse_tensors
 from qmoe_plugin.checkpoint.headers import Header
 from qmoe_plugin.checkpoint.hub import HubRepository
 from qmoe_plugin.checkpoint.mimo import split_fused_qkv
@@ -72,6 +73,7 @@ def open_checkpoint(
     From the hub the weights are downloaded too, unless `headers_only`: then they may be unreadable.
     """
     folder = Path(path_or_id).expanduser()
+    refuse_gguf(str(folder), [folder.name])
     if folder.is_file():
         raise QmoeError(f"{folder} is a file; give the folder that holds config.json")
     if not folder.is_dir():
@@ -79,13 +81,21 @@ def open_checkpoint(
             raise QmoeError(f"the folder {folder} does not exist")
         repository = HubRepository(path_or_id, revision, cache_dir)
         folder = repository.folder
+        if not _has_config(folder):
+            refuse_gguf(path_or_id, repository.file_names())
         detect_dialect(read_config(folder))  # Refuse what is unsupported before the long download.
         if not repository.has_weights():
             if headers_only:
                 return _describe(folder, read_config(folder), repository.fetch_headers())
             repository.download_weights()
     folder = folder.absolute()
+    if not _has_config(folder):
+        refuse_gguf(str(folder), os.listdir(folder))
     return _describe(folder, read_config(folder), read_headers(folder))
+
+
+def _has_config(folder: Path) -> bool:
+    return (folder / CONFIG).exists() or (folder / PARAMS).exists()
 
 
 def checkpoint_from_tensors(config: Config, tensors: Mapping[str, Tensor]) -> Checkpoint:
@@ -95,9 +105,16 @@ def checkpoint_from_tensors(config: Config, tensors: Mapping[str, Tensor]) -> Ch
 
 
 def _describe(folder: Path | None, config: Config, header: Header) -> Checkpoint:
+    family, named = family_of(config), list(header.tensors.items())
+    if family.refusal:
+        raise QmoeError(f"{config.get('model_type')} is not supported: {family.refusal}")
+    refuse_tensors(header.tensors)
     dialect = detect_dialect(config, header)
-    corrected = family_of(config).corrected
-    modules = group_modules((corrected(dialect.rename(name)), x) for name, x in header.tensors.items())
+    if in_mistrals_layout := family.mistral and "tok_embeddings.weight" in header.tensors:
+        from qmoe_plugin.checkpoint import mistral  # It needs pydantic, and other float checkpoints do not.
+
+        named = [(mistral.standard_name(name, config), tensor) for name, tensor in named]
+    modules = group_modules((renamed(dialect.rename(name), family.renames), x) for name, x in named)
     modules, restored_weights = dialect.restore(modules)
     modules, split_weights = split_fused_qkv(modules, dialect, config)
     weights, tensors = restored_weights | split_weights, {}
@@ -110,4 +127,6 @@ def _describe(folder: Path | None, config: Config, header: Header) -> Checkpoint
         for suffix, part in others.items():
             name = f"{module.name}{module.separator}{suffix}"
             tensors[name] = dialect.restore_tensor(name, part)
+    if in_mistrals_layout:
+        weights = mistral.with_halved_rotary(weights, config)
     return Checkpoint(config, weights, experts, tensors, folder, dialect.name, header.tensors)

@@ -15,7 +15,8 @@ _RULES = {
     Role.OTHER: r"""
         \w*norm\w* | ln(_\w+)? | \w*conv\w* | \w*bias\w*
         | wpe | \w*pos(ition\w*)?_emb\w* | embed_positions | token_type_embeddings
-        | visual | vision\w* | audio\w* | multi_?modal\w* | mm_projector | embed_(vision|audio)
+        | visual | vision\w* | audio\w* | multi_?modal\w* | (pre_)?mm_projector
+        | patch_merger | embed_(vision|audio)
         | eh_proj | weights_proj | dt_proj | in_proj_(a|b|ba)
     """,
     Role.ROUTER: r"router | gate | \w*expert_gate",

@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from qmoe_kernels import Activation, QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, StoredExperts, StoredProjection, StoredWeight
 from qmoe_plugin.checkpoint.config import explained
+from qmoe_plugin.checkpoint.rearranged import GatheredWeight
 from qmoe_plugin.checkpoint.stored import values_of
 from qmoe_plugin.models.build import build_model
 
@@ -41,6 +42,7 @@ class StreamedModel:
         """`advance` is told the number of weights in each matrix, once that has been applied."""
         self.device, self._advance = device, advance
         self._last: tuple[Tensor, Inputs] | None = None
+        self._stored = {id(weight) for weight in checkpoint.weights.values()}
         self.routed: dict[str, RoutedExperts] = {}
         self.model = build_model(checkpoint, self, torch.float32, device)[0].requires_grad_(False)
         self.layers = [part for part in self.model.modules() if isinstance(part, GradientCheckpointingLayer)]
@@ -79,15 +81,27 @@ class StreamedModel:
     def _linear(self, stored: StoredWeight, bias: Tensor | None, x: Tensor) -> Tensor:
         if self._last is None or self._last[0] is not x:
             self._last = x, Inputs(x.flatten(0, -2))
-        outputs = self.apply(stored, self._last[1]).unflatten(0, x.shape[:-1])
+        if isinstance(stored, GatheredWeight) and id(stored) not in self._stored:
+            # transformers splits or joins these, and subclasses know the matrices as they are stored.
+            outputs = torch.cat([self.apply(source, self._last[1]) for source in stored.sources], 1)
+            outputs = outputs[:, torch.as_tensor(stored.index)]
+        else:
+            outputs = self.apply(stored, self._last[1])
+        outputs = outputs.unflatten(0, x.shape[:-1])
         return outputs if bias is None else outputs + bias.detach()
 
     # What `build_model` asks for:
 
-    def linear(self, stored: StoredWeight, bias: Tensor | None, dtype: torch.dtype) -> nn.Module:
+    def linear(self, stored: StoredWeight, bias: Tensor | None, dtype: torch.dtype) -> nn.Module | None:
+        if id(stored) not in self._stored and not isinstance(stored, GatheredWeight):
+            return None
         return _Call(partial(self._linear, stored, bias), self.device)
 
-    def embedding(self, stored: StoredWeight, padding_idx: int | None, dtype: torch.dtype) -> nn.Module:
+    def embedding(
+        self, stored: StoredWeight, padding_idx: int | None, dtype: torch.dtype
+    ) -> nn.Module | None:
+        if id(stored) not in self._stored:
+            return None
         return _Call(lambda ids: self.look_up(stored, ids.flatten()).unflatten(0, ids.shape), self.device)
 
     def other(self, stored: StoredWeight, dtype: torch.dtype) -> None:

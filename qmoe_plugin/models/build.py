@@ -17,13 +17,18 @@ from qmoe_plugin.models import compat
 from qmoe_plugin.models.empty import empty_model
 from qmoe_plugin.models.experts import (
     activation_of,
+    expert_parameters,
+    extends_experts,
     fill_in_float,
     is_experts,
     weights_its_input,
 )
 from qmoe_plugin.models.fit import check_fit
-from qmoe_plugin.models.grafts import DecodedWeight, ExternalLookup, RoutedLlama4, graft
+from qmoe_plugin.models.grafts import DecodedWeight, ExtendedExperts, ExternalLookup, RoutedLlama4, graft
 from qmoe_plugin.models.placement import Placement, place
+
+_WEIGHT_USED_DIRECTLY = re.compile(r"\.(dt_proj|router\.classifier)$")
+"""Linear layers whose model multiplies by their `weight` instead of calling them."""
 
 
 class Layers(Protocol):
@@ -113,7 +118,7 @@ def swap_layers(
     """
     made: dict[str, nn.Module] = {}
     for name in sorted(placement.weights, key=lambda x: not isinstance(model.get_submodule(x), nn.Embedding)):
-        if (layer := _make(model.get_submodule(name), placement.weights[name], layers)) is not None:
+        if (layer := _make(name, model.get_submodule(name), placement.weights[name], layers)) is not None:
             made[name] = layer
     for name, stored in placement.experts.items():
         old = model.get_submodule(name)
@@ -123,8 +128,12 @@ def swap_layers(
     for name, layer in made.items():
         old = model.get_submodule(name)
         layer.train(old.training)
-        if is_replaced(old):
+        if is_replaced(name, old):
             model.set_submodule(name, layer)
+        elif is_experts(old):
+            for parameter in expert_parameters(old):
+                del own_parameters(old)[parameter]
+            graft(old, ExtendedExperts).routed = layer
         else:
             del old.weight
             graft(old, ExternalLookup if isinstance(old, nn.Embedding) else DecodedWeight).lookup = layer
@@ -134,14 +143,20 @@ def swap_layers(
     return set(made)
 
 
-def is_replaced(module: nn.Module) -> bool:
+def is_replaced(name: str, module: nn.Module) -> bool:
     """Whether swapping puts another module in this one's place. Others keep their own forward."""
-    return is_experts(module) or type(module) in (nn.Linear, nn.Embedding)
+    if is_experts(module):
+        return not extends_experts(module)
+    return type(module) is nn.Embedding or _is_called_linear(name, module)
 
 
-def _make(old: nn.Module, stored: StoredWeight, layers: Layers) -> nn.Module | None:
+def _is_called_linear(name: str, module: nn.Module) -> bool:
+    return type(module) is nn.Linear and not _WEIGHT_USED_DIRECTLY.search(name)
+
+
+def _make(name: str, old: nn.Module, stored: StoredWeight, layers: Layers) -> nn.Module | None:
     dtype = old.get_parameter("weight").dtype
-    if type(old) is nn.Linear:
+    if _is_called_linear(name, old):
         return layers.linear(stored, old.bias, dtype)
     if isinstance(old, nn.Embedding):
         return layers.embedding(stored, old.padding_idx, dtype) if old.max_norm is None else None

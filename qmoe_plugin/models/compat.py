@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
@@ -14,7 +15,8 @@ def from_config(named: Any, config: PreTrainedConfig, dtype: torch.dtype) -> Pre
         return named._from_config(config, dtype=dtype)
     if type(config) in AutoModelForCausalLM._model_mapping:
         return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    return None
+    unlisted = getattr(transformers, type(config).__name__.replace("Config", "ForCausalLM"), None)
+    return unlisted and unlisted._from_config(config, dtype=dtype)
 
 
 def kept_in_float32(model: PreTrainedModel) -> Iterable[str]:
@@ -38,6 +40,10 @@ def forget_ties(model: PreTrainedModel) -> None:
 
 def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
     return experts._apply_gate(gate_up)
+
+
+def apply_post_expert_norm(experts: Any, outputs: Tensor, numbers: Tensor) -> Tensor:
+    return experts._apply_post_expert_norm(outputs, numbers)
 
 
 def has_adapter(model: PreTrainedModel) -> bool:

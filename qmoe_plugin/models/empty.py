@@ -3,16 +3,19 @@
 import json
 import re
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 import transformers
+from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from qmoe_kernels import QmoeError
-from qmoe_plugin.checkpoint.config import MAX_SIZE, check_count, explained
+from qmoe_plugin.checkpoint.config import MAX_SIZE, Config, check_count, explained
 from qmoe_plugin.checkpoint.reader import Checkpoint
 from qmoe_plugin.models import compat
+from qmoe_plugin.models.pruning import prune
 
 
 class UnknownFamily(QmoeError):
@@ -22,10 +25,24 @@ class UnknownFamily(QmoeError):
 def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> PreTrainedModel:
     """No code that comes with the checkpoint is run."""
     config = _read_config(checkpoint)
+    # mlx-lm keeps a multimodal config, but only the language model's tensors.
+    text_only = hasattr(config, "vision_config") and not any(
+        re.search("vis(ion|ual)", x) for x in checkpoint.raw
+    )
     with explained("transformers cannot build the model in config.json"):
-        model = _build(checkpoint, config, dtype or checkpoint.dtype)
+        model = _build(config, dtype or checkpoint.dtype, text_only)
+    prune(model, checkpoint.config)
     _check_settings(model)
     return model
+
+
+def with_towers(checkpoint: Checkpoint, model: nn.Module) -> PreTrainedModel | None:
+    """The multimodal model of the config, if `model` is only its language model."""
+    if "vision_config" not in checkpoint.config or hasattr(getattr(model, "config", None), "vision_config"):
+        return None
+    with suppress(QmoeError), explained("the towers"):
+        return _build(_read_config(checkpoint), checkpoint.dtype)
+    return None
 
 
 def _check_settings(model: PreTrainedModel) -> None:
@@ -43,19 +60,34 @@ def _check_settings(model: PreTrainedModel) -> None:
             raise QmoeError(f"in config.json, `n_group` must divide the {experts} experts, found {groups}")
 
 
-def _build(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def _build(config: PreTrainedConfig, dtype: torch.dtype, text_only: bool = False) -> PreTrainedModel:
     named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
-    # mlx-lm keeps a multimodal config, but only the language model's tensors.
-    if hasattr(config, "vision_config") and not any(re.search("vis(ion|ual)", x) for x in checkpoint.raw):
-        named, config = None, config.get_text_config()
+    if text_only:
+        tied, named, config = getattr(config, "tie_word_embeddings", False), None, config.get_text_config()
+        if tied:
+            config.tie_word_embeddings = True
     with torch.device("meta"):
         if (model := compat.from_config(named, config, dtype)) is None:
             raise UnknownFamily(f"transformers has no language model for `model_type` {config.model_type!r}")
         return model
 
 
+def _under_known_name(config: Config) -> Config:
+    """A model may be another family under its own `model_type`. Its architecture then says which."""
+    family, architectures = config.get("model_type"), config.get("architectures")
+    if isinstance(nested := config.get("text_config"), dict):
+        config = config | {"text_config": _under_known_name(nested)}
+    if not isinstance(family, str) or family in transformers.CONFIG_MAPPING:
+        return config
+    first = architectures[0] if isinstance(architectures, list) and architectures else ""
+    named = getattr(transformers, str(first), None)
+    known = getattr(getattr(named, "config_class", None), "model_type", None)
+    return config | {"model_type": known} if known else config
+
+
 def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
-    family = checkpoint.config.get("model_type")
+    config = _under_known_name(checkpoint.float_config)
+    family = config.get("model_type")
     if not isinstance(family, str) or family not in transformers.CONFIG_MAPPING:
         raise UnknownFamily(
             f"transformers {transformers.__version__} does not know the `model_type` {family!r} in "
@@ -63,6 +95,6 @@ def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
         )
     # Only from a file does transformers apply its corrections for older configs.
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(checkpoint.float_config))
+        Path(folder, "config.json").write_text(json.dumps(config))
         with explained("transformers rejects config.json"):
             return AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -14,8 +14,19 @@ from qmoe_plugin.models import compat
 
 
 def is_experts(module: nn.Module) -> bool:
+    """Whether these are routed experts. Stacked shared ones, as in Inkling, keep their gates apart."""
     down = own_parameters(module).get("down_proj")
-    return down is not None and down.ndim == 3
+    return down is not None and down.ndim == 3 and "gate_proj" not in own_parameters(module)
+
+
+def expert_parameters(module: nn.Module) -> list[str]:
+    """The names of the matrices and biases that `StoredExperts` holds for this module."""
+    return [name for name in own_parameters(module) if "_proj" in name] if is_experts(module) else []
+
+
+def extends_experts(module: nn.Module) -> bool:
+    """Whether it does more than weigh its experts' outputs, so that it must stay in the model."""
+    return getattr(module, "has_post_expert_norm", False) or "novices" in own_parameters(module)
 
 
 def weights_its_input(experts: nn.Module) -> bool:
@@ -36,7 +47,9 @@ def _is_transposed(experts: nn.Module) -> bool:
 @torch.no_grad()
 def fill_in_float(experts: nn.Module, stored: StoredExperts, device: torch.device) -> None:
     """Give a module on the meta device its parameters, in its own layout."""
-    experts.to_empty(device=device)
+    for name in expert_parameters(experts):
+        if (empty := own_parameters(experts)[name]) is not None:
+            setattr(experts, name, nn.Parameter(torch.empty_like(empty, device=device), empty.requires_grad))
     inward = "gate_up_proj" if stored.gate else "up_proj"
     for name, parts in ((inward, stored.projections[:-1]), ("down_proj", [stored.down])):
         parameter = experts.get_parameter(name)
@@ -55,8 +68,6 @@ def fill_in_float(experts: nn.Module, stored: StoredExperts, device: torch.devic
 def activation_of(experts: nn.Module, name: str) -> Activation:
     """The activation that gives the module's own values on a grid of inputs."""
     kind = type(experts).__name__
-    if getattr(experts, "has_post_expert_norm", False):
-        raise QmoeError(f"{name}: {kind} applies a norm after each expert, which is not supported")
     if not hasattr(experts, "has_gate") and not weights_its_input(experts):
         raise QmoeError(f"{name}: {kind} does not follow transformers' interface for experts")
     gated = getattr(experts, "has_gate", True)

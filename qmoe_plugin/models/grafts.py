@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from qmoe_plugin.models import compat
+
 Grafted = TypeVar("Grafted", bound=nn.Module)
 
 
@@ -55,6 +57,35 @@ class DecodedWeight:
     def weight(self) -> Tensor:
         table = self.lookup.weight
         return self.lookup(torch.arange(table.shape[0], device=table.device))
+
+
+class ExtendedExperts:
+    """For experts with a norm after each, or with novices: constants that stand in for the last experts.
+
+    `routed` holds the matrices, unless the module has kept its own.
+    """
+
+    num_experts: int
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if (novices := getattr(self, "novices", None)) is None:
+            return self._route(hidden_states, top_k_index, top_k_weights)
+        kept = top_k_index < self.num_experts
+        shares = top_k_weights.new_zeros(len(top_k_index), self.num_experts + len(novices) + 1)
+        shares = shares.scatter_add(1, top_k_index.long(), top_k_weights)[:, self.num_experts : -1]
+        routed = self._route(hidden_states, top_k_index * kept, top_k_weights * kept)
+        return routed + (shares.to(novices.dtype) @ novices).to(routed.dtype)
+
+    def _route(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        if (routed := getattr(self, "routed", None)) is None:
+            return super().forward(hidden, index, weights)  # type: ignore[misc]
+        if not getattr(self, "has_post_expert_norm", False):
+            return routed(hidden, index, weights)
+        # Each of a token's slots becomes a token with one expert.
+        slots = index.reshape(-1, 1)
+        outputs = routed(hidden.repeat_interleave(index.shape[1], 0), slots, weights.new_ones(slots.shape))
+        outputs = compat.apply_post_expert_norm(self, outputs, slots[:, 0].clamp(max=self.num_experts - 1))
+        return (outputs.unflatten(0, index.shape) * weights[..., None]).sum(1).to(hidden.dtype)
 
 
 class RoutedLlama4:

@@ -16,14 +16,17 @@ from qmoe_plugin.checkpoint import (
     Checkpoint,
     StoredExperts,
     StoredProjection,
+    StoredTensor,
     StoredWeight,
     checkpoint_from_tensors,
 )
-from qmoe_plugin.checkpoint.config import quantization_settings
+from qmoe_plugin.checkpoint.config import Config, quantization_settings, without_quantization
 from qmoe_plugin.checkpoint.contents import Contents
 from qmoe_plugin.checkpoint.matrix import DerivedWeight, take_part
+from qmoe_plugin.checkpoint.pruning import KEY, pruning_of
 from qmoe_plugin.checkpoint.raw import RawTensor
 from qmoe_plugin.loading.builder import naming
+from qmoe_plugin.models.conversions import Stored
 from qmoe_plugin.models.names import Names
 
 
@@ -79,9 +82,8 @@ def unused_of(model: PreTrainedModel) -> Contents:
 def contents_of(model: PreTrainedModel) -> Contents:
     names, config = Names(model), json.loads(model.config.to_json_string())
     config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
-    weights: dict[str, StoredWeight] = {}
+    held: dict[str, Stored] = {}
     experts: dict[str, StoredExperts] = {}
-    floats: dict[str, Tensor] = {}
     seen: set[int] = set()  # Of two tied weights, only the first is saved.
 
     def is_new(holder: object) -> bool:
@@ -91,35 +93,48 @@ def contents_of(model: PreTrainedModel) -> Contents:
 
     def visit(prefix: str, module: nn.Module) -> None:
         if isinstance(module, QuantExperts):
-            stored = _experts(names.on_disk(prefix.rstrip(".")), module)
+            stored = _experts(names.on_disk(prefix.removesuffix("routed.").rstrip(".")), module)
             experts[stored.name] = stored
             return
         for key, tensor in own_tensors(module).items():
             if key not in unsaved_buffers(module) and is_new(tensor):
-                name = names.on_disk(prefix + key)
-                names.in_model(name, {prefix + key})  # Raises if loading would rearrange it.
-                floats[name] = tensor
+                held[prefix + key] = RawTensor(prefix + key, tensor.detach())
         if isinstance(module, QuantLinear | QuantEmbedding):
             (holder,) = module.segments if isinstance(module, QuantLinear) else [module.table]
-            name = names.on_disk(prefix.removesuffix("lookup.") + "weight").removesuffix(".weight")
+            name = prefix.removesuffix("lookup.").rstrip(".")
             if is_new(holder):
-                weights[name] = _packed_rows(name, holder.packed, range(holder.shape[0]))
+                held[f"{name}.weight"] = _packed_rows(name, holder.packed, range(holder.shape[0]))
             return
         for key, child in module.named_children():
             visit(f"{prefix}{key}.", child)
 
     visit("", model)
-    rest = checkpoint_from_tensors(config, floats)
+    unused = unused_of(model)
+    config |= unused.config
+    weights: dict[str, StoredWeight] = {}
+    floats: dict[str, Tensor] = {}
+    for name, stored in names.all_on_disk(held).items():
+        if isinstance(stored, StoredTensor):
+            floats[name] = stored.layout if isinstance(stored, RawTensor) else stored.read()
+        else:
+            assert isinstance(stored, DerivedWeight)
+            weights[name.removesuffix(".weight")] = replace(stored, name=name.removesuffix(".weight"))
+    rest = checkpoint_from_tensors(without_quantization(config) | _pruning(config), floats)
     weights = {**rest.weights, **weights}
     if any(name.endswith("lm_head") for name in weights):
         config["tie_word_embeddings"] = False
-    unused = unused_of(model)
     return Contents(
-        {**config, **unused.config},
+        config,
         {**unused.weights, **weights},
         {**unused.experts, **rest.experts, **experts},
         {**unused.tensors, **rest.tensors},
     )
+
+
+def _pruning(config: Config) -> Config:
+    """The settings of a float checkpoint with the same experts."""
+    settings = {"quant_method": "compressed-tensors", KEY: pruning_of(config)}
+    return {"quantization_config": settings} if settings[KEY] else {}
 
 
 def _experts(name: str, layer: QuantExperts) -> StoredExperts:

@@ -50,7 +50,7 @@ class QuantizedLayers:
     def __init__(self, builder: Builder, devices: dict[str, torch.device] | None = None) -> None:
         """`devices` gives, by stored name, the places that differ from the builder's."""
         self._builder, self._devices = builder, devices or {}
-        self._embeddings: dict[str, ModelEmbedding] = {}
+        self._embeddings: dict[int, ModelEmbedding] = {}
 
     def _builder_for(self, name: str) -> Builder:
         return replace(self._builder, device=self._devices.get(name, self._builder.device))
@@ -59,8 +59,8 @@ class QuantizedLayers:
         builder = self._builder_for(stored.name)
         if builder.scheme_of(stored).is_float:
             return None
-        if stored.name in self._embeddings:
-            layer = ModelLinear.tied_to(self._embeddings[stored.name], bias)
+        if id(stored) in self._embeddings:
+            layer = ModelLinear.tied_to(self._embeddings[id(stored)], bias)
         else:
             weight, allowed = builder.weight(stored), builder.quantize_activations
             layer = ModelLinear.from_quantized(weight, bias, quantize_activations=allowed)
@@ -74,11 +74,11 @@ class QuantizedLayers:
         builder = self._builder_for(stored.name)
         if builder.scheme_of(stored).is_float:
             return None
-        if stored.name not in self._embeddings:
-            self._embeddings[stored.name] = ModelEmbedding.from_quantized(
+        if id(stored) not in self._embeddings:
+            self._embeddings[id(stored)] = ModelEmbedding.from_quantized(
                 builder.weight(stored), dtype, padding_idx
             )
-        return self._embeddings[stored.name]
+        return self._embeddings[id(stored)]
 
     def other(self, stored: StoredWeight, dtype: torch.dtype) -> nn.Module | None:
         return self.embedding(stored, None, dtype)

@@ -16,6 +16,7 @@ from qmoe_kernels import QmoeError, Scheme
 from qmoe_kernels.compat import own_parameters
 from qmoe_layers import WeightModule, check_model
 from qmoe_plugin.checkpoint import checkpoint_from_tensors, open_checkpoint
+from qmoe_plugin.checkpoint.families import family_of, renamed
 from qmoe_plugin.loading.builder import Builder
 from qmoe_plugin.loading.recipe import Recipe, load_recipe
 from qmoe_plugin.models.build import is_replaced, swap_layers
@@ -49,6 +50,7 @@ def quantize_model(
     family = getattr(getattr(model, "config", None), "model_type", None)
     checkpoint = checkpoint_from_tensors({"model_type": family}, parameters)
     schemes = chosen.resolve(checkpoint.modules())
+    renames = family_of(checkpoint.config).renames
     stored_names = {id(parameter): name for name, parameter in parameters.items()}
 
     placement, devices = Placement(), {}
@@ -58,7 +60,7 @@ def quantize_model(
         parameter = own_parameters(module).get("down_proj" if is_experts(module) else "weight")
         if parameter is None:
             continue
-        stored_name = stored_names[id(parameter)].removesuffix(".weight")
+        stored_name = renamed(stored_names[id(parameter)], renames).removesuffix(".weight")
         if stored_name in checkpoint.weights:
             placement.weights[name] = checkpoint.weights[stored_name]
             devices[stored_name] = parameter.device
@@ -70,7 +72,7 @@ def quantize_model(
     builder = Builder(torch.device("cpu"), dtype, schemes, quantize_activations)
     changing = _changing(model, placement, builder)
     for name, module in changing.items():
-        check_attachments(name, module, is_replaced(module))
+        check_attachments(name, module, is_replaced(name, module))
     if isinstance(model, PreTrainedModel) and not hasattr(model, "_qmoe_unused"):
         _recover_unused(model)
     swap_layers(model, placement, QuantizedLayers(builder, devices), partial(check_model, model, dtype))

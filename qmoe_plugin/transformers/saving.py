@@ -10,6 +10,7 @@ from transformers.utils.hub import convert_file_size_to_int
 from qmoe_kernels import QmoeError
 from qmoe_layers import WeightModule
 from qmoe_plugin.checkpoint.config import explained
+from qmoe_plugin.checkpoint.pruning import pruning_of
 from qmoe_plugin.checkpoint.writers.files import SHARD_BYTES, check_shard_size, write_config, write_weights
 from qmoe_plugin.checkpoint.writers.formats import choose_writer
 from qmoe_plugin.checkpoint.writers.replacing import replacing
@@ -39,7 +40,8 @@ class SavesQuantized:
         folder, stock_save = Path(save_directory), super().save_pretrained  # type: ignore[misc]
         if has_adapter(self):  # transformers then saves only the adapter.
             return stock_save(save_directory, is_main_process, **options)
-        if not any(isinstance(module, WeightModule) for module in self.modules()):
+        is_quantized = any(isinstance(module, WeightModule) for module in self.modules())
+        if not is_quantized and not pruning_of(unused_of(self).config):
             pieces = choose_writer(unused_of(self)).pieces()
             unused = {name: tensor for piece in pieces for name, tensor in piece.read().items()}
             given = options.get("state_dict")

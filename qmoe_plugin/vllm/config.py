@@ -22,6 +22,13 @@ def check_config(model: str) -> None:
         read_config(Path(model))
 
 
+def _name_mixtrals_experts(hf_config: Any) -> None:
+    """From Mistral's `params.json`, vLLM chooses its Mixtral but leaves out the keys that this reads."""
+    if isinstance(moe := getattr(hf_config, "moe", None), dict) and "num_experts" in moe:
+        hf_config.num_local_experts = moe["num_experts"]
+        hf_config.num_experts_per_tok = moe.get("num_experts_per_tok")
+
+
 class QmoeConfig(QuantizationConfig):
     # The loader sets these for a checkpoint with KV scales for each head.
     kv_cache_scheme: dict[str, Any] | None = None
@@ -72,6 +79,7 @@ class QmoeConfig(QuantizationConfig):
         from qmoe_plugin.vllm.board import ask_for_scheduler, calling
 
         check_config(model_name)
+        _name_mixtrals_experts(hf_config)
         if (vllm_config := calling(VllmConfig)) is not None:
             ask_for_scheduler(vllm_config)
 

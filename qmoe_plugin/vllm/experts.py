@@ -81,6 +81,7 @@ class QmoeMoEMethod(FusedMoEMethodBase):
     """Runs `layer.quantized`, the `QuantExperts` that the loader sets."""
 
     moe_kernel: Any
+    supports_expert_substitution = True  # vLLM adds a pruned model's novices around `apply`.
 
     def create_weights(self, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
         """Nothing is allocated before the checkpoint says what the formats are; refusals come first."""

@@ -12,7 +12,7 @@ from qmoe_plugin.checkpoint import Checkpoint
 from qmoe_plugin.loading.recipe import load_recipe
 from qmoe_plugin.vllm.names import PREFIX
 
-LOAD_FORMATS = ("auto", "hf", "safetensors", "dummy")
+LOAD_FORMATS = ("auto", "hf", "safetensors", "mistral", "dummy")
 DEFAULT_RECIPE = "int8-g64-sym"
 
 

@@ -1,4 +1,4 @@
-"""AWQ's GEMM layout, as AutoAWQ and GPTQModel write it."""
+"""AWQ's GEMM layout, as AutoAWQ, GPTQModel, AutoRound and Quark write it."""
 
 import torch
 from pydantic import AliasChoices, BaseModel, Field
@@ -9,13 +9,12 @@ from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint.config import Config
 from qmoe_plugin.checkpoint.dialects.base import Dialect
 from qmoe_plugin.checkpoint.dialects.settings import GroupSize, by_module, layout_name, parse_settings
-from qmoe_plugin.checkpoint.fields import PackedOutputs
+from qmoe_plugin.checkpoint.fields import AWQ_ORDER, PackedOutputs
 from qmoe_plugin.checkpoint.matrix import StoredMatrix
 from qmoe_plugin.checkpoint.modules import Module
+from qmoe_plugin.checkpoint.stored import StoredWeight
 
 _BITS = 4
-_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
-"""From the low bits up, a word holds outputs 0, 2, 4, 6, 1, 3, 5, 7. This is the inverse."""
 
 
 class _Settings(BaseModel):
@@ -36,6 +35,19 @@ class Awq(Dialect):
 
     def __init__(self, settings: Config, config: Config) -> None:
         self._scheme = by_module(settings, _scheme)
+        # Only Quark names a `pack_method`. Without zero points its codes are signed, unlike everyone else's.
+        self._signed = "pack_method" in settings and settings.get("zero_point") is False
+        self._order = None if settings.get("pack_method") == "order" else AWQ_ORDER
+
+    def restore(self, modules: list[Module]) -> tuple[list[Module], dict[str, StoredWeight]]:
+        """Quark names even a float head's weight `qweight`."""
+        for module in modules:
+            if (
+                module.parts.keys() - {"bias"} == {"qweight"}
+                and module.parts["qweight"].dtype in FLOAT_DTYPES
+            ):
+                module.parts["weight"] = module.parts.pop("qweight")
+        return modules, {}
 
     def holds_matrix(self, module: Module) -> bool:
         if module.name.endswith(".act") and (scales := module.find("scales")):
@@ -46,9 +58,11 @@ class Awq(Dialect):
         codes = module.matrix("qweight", torch.int32)
         return StoredMatrix(
             module.name,
-            (codes.shape[1] * len(_ORDER), codes.shape[0]),
+            (codes.shape[1] * len(AWQ_ORDER), codes.shape[0]),
             self._scheme(module.name),
-            PackedOutputs(codes, _BITS, _ORDER),
+            PackedOutputs(codes, _BITS, self._order),
             scale=module.matrix("scales", *FLOAT_DTYPES).T,
-            zero=PackedOutputs(module.require("qzeros"), _BITS, _ORDER),
+            zero=PackedOutputs(module.require("qzeros"), _BITS, self._order),
+            signed=self._signed,
+            signed_zero=self._signed,
         )

@@ -25,13 +25,15 @@ from qmoe_plugin.checkpoint.config import Config
 from qmoe_plugin.checkpoint.dialects.base import Dialect
 from qmoe_plugin.checkpoint.dialects.minifloat import minifloat_matrix
 from qmoe_plugin.checkpoint.dialects.settings import BlockSize, GroupSize, compile_pattern, parse_settings
-from qmoe_plugin.checkpoint.fields import PackedOutputs
+from qmoe_plugin.checkpoint.fields import Fields, PackedOutputs, PlainFields
 from qmoe_plugin.checkpoint.matrix import Factor, StoredMatrix
 from qmoe_plugin.checkpoint.modules import Module, expect
+from qmoe_plugin.checkpoint.raw import RawTensor
 
 _FORMATS = (
     "float-quantized",
     "naive-quantized",
+    "int-quantized",
     "pack-quantized",
     "nvfp4-pack-quantized",
     "mxfp4-pack-quantized",
@@ -86,7 +88,7 @@ class _Rule:
     """One of `config_groups`: its schemes and the modules that it is meant for."""
 
     def __init__(self, name: str, group: _Group, weights: _Arguments) -> None:
-        self.scheme = _weight_scheme(name, weights)
+        self.scheme, self.per_tensor = _weight_scheme(name, weights), weights.strategy == "tensor"
         self.shuffled = bool(weights.group) and str(weights.actorder).lower() in ("true", "group", "dynamic")
         inputs = group.input_activations
         # Activations that are integers or have a zero point have no kernel here, so they stay in float.
@@ -134,7 +136,7 @@ class CompressedTensors(Dialect):
 
 
 def _weight_scheme(name: str, weights: _Arguments) -> Scheme:
-    if weights.type == "int" and (weights.group or weights.strategy == "channel"):
+    if weights.type == "int" and (weights.group or weights.strategy in ("channel", "tensor")):
         return affine(
             weights.num_bits, weights.group, Shift.SYMMETRIC if weights.symmetric else Shift.ZERO_POINT
         )
@@ -160,18 +162,39 @@ def _describe(module: Module, rule: _Rule) -> StoredMatrix:
         terms["input_scale"] = Factor(multiplier)
     if scheme == NVFP4:
         terms["row_scale"] = Factor(module.require("weight_global_scale"), torch.reciprocal)
+    if scheme.element is Element.UINT:
+        return _integers(module, rule, terms)
     codes = module.require("weight" if scheme.element is Element.E4M3 else "weight_packed")
+    zero = module.find("weight_zero_point")  # Early versions stored one for every scheme.
     scale = module.require("weight_scale")
-    if scheme.element is not Element.UINT:
-        return minifloat_matrix(module.name, scheme, codes, scale, **terms)
+    terms["fillers"] = (zero,) if zero and (zero.shape == scale.shape or not zero.layout.numel()) else ()
+    return minifloat_matrix(module.name, scheme, codes, scale, **terms)
 
-    rows, words = module.matrix("weight_packed", torch.int32).shape
-    size = expect(module.require("weight_shape"), (torch.int64, torch.int32), (2,))
-    if size.has_data:
-        rows, width = size.read().tolist()
+
+def _integers(module: Module, rule: _Rule, terms: dict[str, Any]) -> StoredMatrix:
+    """Offset codes packed into words, or signed ones with a byte each."""
+    scheme = rule.scheme
+    codes: RawTensor | Fields
+    if "weight_packed" in module.parts or "weight" not in module.parts:
+        codes = module.matrix("weight_packed", torch.int32)
+        size = expect(module.require("weight_shape"), (torch.int64, torch.int32), (2,))
+        guess = codes.shape[0], codes.shape[1] * 32 // scheme.bits
+        rows, width = size.read().tolist() if size.has_data else guess
     else:
-        width = words * 32 // scheme.bits
-    if scheme.shift is Shift.ZERO_POINT:
+        codes = module.matrix("weight", torch.int8)
+        (rows, width), terms["signed"] = codes.shape, True
+        codes = codes if scheme.bits == 8 else PlainFields(codes, scheme.bits)
+
+    def as_grid(term: RawTensor) -> RawTensor:
+        return term.for_rows(rows) if rule.per_tensor or term.shape == (rows,) else term
+
+    scale, symmetric = as_grid(module.require("weight_scale")), scheme.shift is Shift.SYMMETRIC
+    zero = module.find("weight_zero_point") if symmetric else module.require("weight_zero_point")
+    if zero and symmetric and not zero.layout.numel():
+        terms["fillers"] = (zero,)
+    elif zero and (zero.dtype != torch.int32 or (as_grid(zero).shape == scale.shape and rows > 1)):
+        terms |= {"zero": PlainFields(as_grid(zero), scheme.bits), "signed_zero": True}
+    elif zero and not symmetric:  # Versions that pack them store none for symmetric weights.
         terms["zero"] = PackedOutputs(module.matrix("weight_zero_point", torch.int32).T, scheme.bits)
     groups = module.require("weight_g_idx") if rule.shuffled else module.find("weight_g_idx")
     return StoredMatrix(module.name, (rows, width), scheme, codes, scale, groups=groups, **terms)

@@ -1,4 +1,4 @@
-"""`quant_method: fp8` and `mxfp8`, as DeepSeek, Qwen, transformers and GPTQModel write them."""
+"""`quant_method: fp8`, `mxfp8` and `w4afp8`, as DeepSeek, Qwen, transformers and others write them."""
 
 import re
 from typing import Literal
@@ -7,15 +7,18 @@ import torch
 from pydantic import BaseModel
 
 from qmoe_kernels import QmoeError, Scheme
-from qmoe_kernels.schemes import FP8_CHANNEL, FP8_TENSOR, MXFP4, MXFP8, NVFP4, fp8_block
+from qmoe_kernels.schemes import FP8_CHANNEL, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Shift, affine, fp8_block
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.checkpoint.config import Config
 from qmoe_plugin.checkpoint.dialects.base import Dialect
 from qmoe_plugin.checkpoint.dialects.minifloat import FP4_DTYPES, minifloat_matrix, unblocked_fp8
 from qmoe_plugin.checkpoint.dialects.settings import BlockSize, by_module, parse_settings
+from qmoe_plugin.checkpoint.families import PROJECTION_OF
 from qmoe_plugin.checkpoint.matrix import E8M0_DTYPES, Factor, StoredMatrix
 from qmoe_plugin.checkpoint.modules import Module, expect
 from qmoe_plugin.checkpoint.raw import RawTensor
+from qmoe_plugin.checkpoint.stored import StoredWeight
+from qmoe_plugin.checkpoint.unused import cache_scale_name
 
 
 class _Settings(BaseModel):
@@ -26,6 +29,10 @@ class _Settings(BaseModel):
 
 
 _OTHER_CODES = re.compile(r"e5m2|fnuz|e8m0|\bu?int\d", re.IGNORECASE)
+
+_INT4 = affine(4, 128, Shift.SYMMETRIC)
+"""The scheme of `w4afp8`'s experts, whose codes are signed."""
+_NUMBERED_INPUT = re.compile(r"(?<=\d\.)(w[123])$")
 
 
 def _block(settings: Config) -> Scheme | None:
@@ -47,6 +54,18 @@ class Fp8(Dialect):
         self._activations = parse_settings(_Settings, settings).activation_scheme
         self._block = by_module(settings if self._divides else settings | {"dynamic": None}, _block)
 
+    def rename(self, name: str) -> str:
+        return cache_scale_name(name)
+
+    def restore(self, modules: list[Module]) -> tuple[list[Module], dict[str, StoredWeight]]:
+        """`w4afp8` keeps an expert's input scales under `w1`, `w3` and `w2`, whatever its weights' names."""
+        by_name = {module.name: module for module in modules}
+        for module in (module for module in modules if module.parts.keys() == {"input_scale"}):
+            name = _NUMBERED_INPUT.sub(lambda match: PROJECTION_OF[match[1]], module.name)
+            if (owner := by_name.get(name)) and "input_scale" not in owner.parts:
+                by_name[name] = Module(name, owner.parts | by_name.pop(module.name).parts)
+        return list(by_name.values()), {}
+
     def quantized(self, module: Module) -> StoredMatrix:
         codes = module.matrix("weight", torch.float8_e4m3fn, *FP4_DTYPES)
         block = self._block(module.name)
@@ -56,6 +75,17 @@ class Fp8(Dialect):
         if self._divides:
             expect(module.require("weight_scale_inv"), FLOAT_DTYPES, scale.shape)
         input_scale = module.find("input_scale", "activation_scale", "qscale_act")
+        if codes.dtype in FP4_DTYPES and scale.dtype in FLOAT_DTYPES and (int4 := self._int4(codes, scale)):
+            return StoredMatrix(
+                module.name,
+                (codes.shape[0], 2 * codes.shape[1]),
+                int4,
+                codes,
+                scale,
+                signed=True,
+                input_scheme=None if self._activations == "none" else FP8_TENSOR,
+                input_scale=input_scale and Factor(input_scale),
+            )
         scheme = self._scheme(codes, scale, block)
         return minifloat_matrix(
             module.name,
@@ -67,6 +97,10 @@ class Fp8(Dialect):
             input_scheme=self._input_scheme(scheme, input_scale is not None),
             input_scale=input_scale and Factor(input_scale),
         )
+
+    def _int4(self, codes: RawTensor, scale: RawTensor) -> Scheme | None:
+        """Some `w4afp8` files are labelled `fp8`. No FP4 format has groups of their size."""
+        return _INT4 if scale.shape == _INT4.grid(codes.shape[0], 2 * codes.shape[1]) else None
 
     def _scheme(self, codes: RawTensor, scale: RawTensor, block: Scheme | None) -> Scheme:
         if codes.dtype in FP4_DTYPES:
@@ -98,3 +132,20 @@ class Mxfp8(Fp8):
         super().__init__(settings, config)
         block = _block(settings) or MXFP8
         self._block = lambda module: block
+
+
+class _W4Settings(BaseModel):
+    group_size: BlockSize = _INT4.block_k
+
+
+class W4aFp8(Fp8):
+    name = "w4afp8"
+
+    def __init__(self, settings: Config, config: Config) -> None:
+        super().__init__(
+            settings | {"weight_block_size": settings.get("weight_block_size") or (128, 128)}, config
+        )
+        self._experts = affine(4, parse_settings(_W4Settings, settings).group_size, Shift.SYMMETRIC)
+
+    def _int4(self, codes: RawTensor, scale: RawTensor) -> Scheme:
+        return self._experts

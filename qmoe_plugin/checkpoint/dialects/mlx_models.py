@@ -4,16 +4,19 @@ import re
 
 import torch
 
-from qmoe_kernels import QmoeError, QuantizedTensor
-from qmoe_kernels.schemes import FLOAT
+from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint.config import Config, text_config
 from qmoe_plugin.checkpoint.dialects.base import Dialect
+from qmoe_plugin.checkpoint.dialects.mlx_modules import dropped_biases, unfused, without_shared_expert
 from qmoe_plugin.checkpoint.experts import unstack
-from qmoe_plugin.checkpoint.families import family_of
-from qmoe_plugin.checkpoint.matrix import DerivedWeight, StoredMatrix, take_part
+from qmoe_plugin.checkpoint.families import family_of, renamed
+from qmoe_plugin.checkpoint.matrix import DerivedWeight, StoredMatrix
 from qmoe_plugin.checkpoint.modules import Module
 from qmoe_plugin.checkpoint.raw import DerivedTensor, RawTensor
+from qmoe_plugin.checkpoint.rearranged import computed
 from qmoe_plugin.checkpoint.stored import StoredTensor, StoredWeight
+
+_NESTED_CONFIGS = {"text_config", "vision_config", "thinker_config"}
 
 
 def shifted_norms(config: Config) -> str | None:
@@ -42,15 +45,14 @@ def _latent_projection(name: str, heads: list[tuple[StoredMatrix, StoredMatrix]]
     read as float32, which keeps the values exact.
     """
 
-    def read(rows: range | None, columns: range | None) -> QuantizedTensor:
-        parts = [
-            x for keys, values in heads for x in (keys.read().dequantize().T, values.read().dequantize())
-        ]
-        return take_part(QuantizedTensor.from_float(torch.cat(parts)), rows, columns)
+    def compute() -> torch.Tensor:
+        return torch.cat(
+            [x for key, value in heads for x in (key.read().dequantize().T, value.read().dequantize())]
+        )
 
     (_, nope), (value, rank) = (half.shape for half in heads[0])
     nbytes = sum(half.nbytes for head in heads for half in head)
-    return DerivedWeight(name, (len(heads) * (nope + value), rank), FLOAT, None, nbytes, read)
+    return computed(name, (len(heads) * (nope + value), rank), nbytes, compute)
 
 
 class MlxModel(Dialect):
@@ -60,19 +62,26 @@ class MlxModel(Dialect):
         if config.get("model_file"):
             raise QmoeError("`model_file` leaves the tensors' meaning to code that comes with the checkpoint")
         self.text_config = text_config(config)
-        self._renames = family_of(config).mlx_renames
+        self._family = family_of(config)
+        self._renames = dict(self._family.mlx_renames)
+        if not config.keys() & _NESTED_CONFIGS and not any("language_model" in x for x in self._renames):
+            # mlx-vlm gives a model without towers the prefix all the same.
+            self._renames = {r"^language_model\.": ""} | self._renames
         self._norms = shifted_norms(config)
+        if reason := self._family.mlx_refusal:
+            raise QmoeError(f"{config.get('model_type')} is not supported in MLX: {reason}")
 
     def rename(self, name: str) -> str:
-        for theirs, ours in self._renames.items():
-            name = name.replace(theirs, ours)
-        return name
+        return renamed(name, self._renames)
 
     def restore(self, modules: list[Module]) -> tuple[list[Module], dict[str, StoredWeight]]:
         if self._is_converted([part for module in modules for part in module.parts.values()]):
             refuse_folded_multipliers(self.text_config)
         else:
             self._norms = None
+        modules = [part for module in modules for part in without_shared_expert(module, self.text_config)]
+        modules = [part for module in modules for part in unfused(module, self._family, self.text_config)]
+        modules += dropped_biases(modules, self._family)
         by_name, weights = {module.name: module for module in modules}, {}
         for attention in sorted({m.name.rpartition(".")[0] for m in modules if _is_latent(m)}):
             halves = []
@@ -112,11 +121,12 @@ def _is_latent(module: Module) -> bool:
 
 
 def _has_channels_last(tensor: RawTensor) -> bool:
-    """mlx-vlm keeps the kernel for square patches as [out, T, H, W, in], and torch as [out, in, T, H, W]."""
+    """MLX keeps a square kernel as [out, (T,) H, W, in], and torch as [out, in, (T,) H, W]."""
     shape = tensor.shape
-    return tensor.name.endswith("patch_embed.proj.weight") and len(shape) == 5 and shape[3] != shape[4]
+    return tensor.name.endswith(".weight") and len(shape) in (4, 5) and shape[-3] == shape[-2] != shape[-1]
 
 
 def _is_swapped(tensor: RawTensor) -> bool:
     """MLX keeps a depthwise convolution as [channels, width, 1], and torch as [channels, 1, width]."""
-    return tensor.name.endswith("conv1d.weight") and len(tensor.shape) == 3 and tensor.shape[-1] == 1
+    is_kernel = tensor.name.endswith(("conv1d.weight", "conv.weight"))
+    return is_kernel and len(tensor.shape) == 3 and tensor.shape[-1] == 1

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
@@ -36,14 +36,16 @@ def refuse_unsupported(settings: Config) -> None:
             raise QmoeError(f"`{key}` declares {meaning}, which are not supported")
 
 
-def parse_settings(model: type[Settings], settings: object) -> Settings:
+def parse_settings(
+    model: type[Settings], settings: object, source: str = "quantization settings"
+) -> Settings:
     try:
         return model.model_validate(settings)
     except ValidationError as error:
         problem = error.errors()[0]
         place = " ".join(".".join(map(str, problem["loc"])).split())
         found = "" if problem["type"] == "missing" else f", found {reprlib.repr(problem['input'])}"
-        raise QmoeError(f"quantization settings: `{place}`: {problem['msg']}{found}") from None
+        raise QmoeError(f"{source}: `{place}`: {problem['msg']}{found}") from None
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
@@ -68,6 +70,17 @@ def by_module(settings: Config, interpret: Callable[[Config], Meaning]) -> Calla
         if changes is not None and not key.startswith("-:")
     ]
     return lambda module: next((found for key, found in overrides if key.match(module)), default)
+
+
+def first_fit(attempts: Iterable[Callable[[], Meaning]]) -> Meaning:
+    """The result of the first attempt that raises nothing, or else the first one's error."""
+    errors = []
+    for attempt in attempts:
+        try:
+            return attempt()
+        except QmoeError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def layout_name(settings: Config, default: str) -> str:

@@ -16,11 +16,12 @@ from qmoe_kernels import QmoeError, QuantizedTensor
 from qmoe_kernels.schemes import Shift
 from qmoe_plugin.checkpoint.config import Config, text_config, without_quantization
 from qmoe_plugin.checkpoint.contents import Contents
-from qmoe_plugin.checkpoint.families import family_of
+from qmoe_plugin.checkpoint.families import PROJECTION_OF, family_of
+from qmoe_plugin.checkpoint.pruning import pruning_of
 from qmoe_plugin.checkpoint.roles import Role, is_head, role_of
 from qmoe_plugin.checkpoint.stored import StoredProjection, StoredTensor, StoredWeight, read_values
 
-_NUMBERED_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_NUMBERED_NAMES = {name: numbered for numbered, name in PROJECTION_OF.items()}
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Writer(ABC):
         has_activations: whether it can declare quantized activations.
         has_embeddings: whether all of its readers take a quantized embedding and head.
         has_tensor_scales: whether an NVFP4 matrix other than an expert's can have a tensor-wide scale.
+        has_pruning: whether its layers can have fewer experts than the config says.
         fp8_scale_dtype: that of E4M3's float scales, if not the model's.
     """
 
@@ -50,6 +52,7 @@ class Writer(ABC):
     has_activations: ClassVar[bool] = True
     has_embeddings: ClassVar[bool] = False
     has_tensor_scales: ClassVar[bool] = True
+    has_pruning: ClassVar[bool] = False
     fp8_scale_dtype: ClassVar[torch.dtype | None] = None
 
     def __init__(self, contents: Contents) -> None:
@@ -80,6 +83,8 @@ class Writer(ABC):
 
     def check(self) -> None:
         """Refuse, from headers alone, what the format cannot hold."""
+        if pruning_of(self.contents.config) and not self.has_pruning:
+            raise QmoeError(f"{self.name} cannot say how many experts each layer has kept")
         for weight in self.quantized:
             if reason := self.refusal(weight):
                 raise QmoeError(f"{self.name} cannot hold {weight.name} in {weight.scheme}: {reason}")
@@ -97,7 +102,8 @@ class Writer(ABC):
         return [weight for weight in self.contents.matrices() if not weight.scheme.is_float]
 
     def config(self) -> Config:
-        return without_quantization(self.contents.config) | (self.settings() if self.quantized else {})
+        is_plain = not self.quantized and not pruning_of(self.contents.config)
+        return without_quantization(self.contents.config) | ({} if is_plain else self.settings())
 
     def pieces(self) -> list[Piece]:
         """Everything to write, layer by layer."""

@@ -24,6 +24,7 @@ _Schemes = tuple[Scheme, Scheme | None]
 
 class CompressedTensorsWriter(Writer):
     name = "compressed-tensors"
+    has_pruning = True
     integer_shift = Shift.ZERO_POINT
 
     def scheme_refusal(self, weight: StoredWeight) -> str | None:
@@ -70,7 +71,7 @@ class CompressedTensorsWriter(Writer):
 
     def settings(self) -> Config:
         groups = [_group(schemes, targets) for schemes, targets in self._targets().items()]
-        formats = {group["format"] for group in groups}
+        formats = {group["format"] for group in groups} or {"dense"}
         source = quantization_settings(self.contents.config)
         settings = {
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
@@ -78,7 +79,7 @@ class CompressedTensorsWriter(Writer):
             "global_compression_ratio": None,
             "ignore": self.float_layers(),
             "kv_cache_scheme": source.get("kv_cache_scheme"),
-            "moe_sparsity_config": None,
+            "moe_sparsity_config": source.get("moe_sparsity_config"),
             "quant_method": self.name,
             "quantization_status": "compressed",
             "sparsity_config": {},
@@ -101,6 +102,8 @@ class CompressedTensorsWriter(Writer):
                 for number, schemes in enumerate(each):
                     targets[schemes].append(self.expert_name(projection, number))
         ranked = sorted((key for key in targets if not key[0].is_float), key=lambda key: -len(targets[key]))
+        if not ranked:
+            return {}
         named = [name for name in targets[ranked[0]] if role_of(name) is not Role.PROJECTION]
         return {key: targets[key] for key in ranked} | {ranked[0]: ["Linear", *named]}
 
