@@ -6,15 +6,15 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from qmoe_kernels import Activation
-from qmoe_kernels.compat import unsaved_buffers
-from qmoe_plugin.checkpoint.config import explained, read_json
+from qmoe_kernels.compat import own_parameters, unsaved_buffers
+from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.reader import Checkpoint
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredWeight, read_values, values_of
 from qmoe_plugin.models import compat
-from qmoe_plugin.models.empty import empty_model
+from qmoe_plugin.models.empty import empty_model, generation_config
 from qmoe_plugin.models.experts import (
     activation_of,
     expert_parameters,
@@ -63,9 +63,8 @@ def build_model(
     _keep_in_float32(model)
     with explained("transformers cannot build the model in config.json"):
         _compute_buffers(model, device)
-    if checkpoint.folder and (path := checkpoint.folder / "generation_config.json").exists():
-        with explained(f"transformers rejects {path}"):
-            model.generation_config = GenerationConfig.from_dict(read_json(path))
+    if (settings := generation_config(checkpoint)) is not None:
+        model.generation_config = settings
     loaded: dict[int, Tensor] = {}
 
     def load(name: str, stored: object, values: Tensor) -> None:

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from qmoe_kernels import QmoeError
-from qmoe_plugin.checkpoint.config import MAX_SIZE, Config, check_count, explained
+from qmoe_plugin.checkpoint.config import MAX_SIZE, Config, check_count, explained, read_json
 from qmoe_plugin.checkpoint.reader import Checkpoint
 from qmoe_plugin.models import compat
 from qmoe_plugin.models.pruning import prune
@@ -43,6 +43,13 @@ def with_towers(checkpoint: Checkpoint, model: nn.Module) -> PreTrainedModel | N
     with suppress(QmoeError), explained("the towers"):
         return _build(_read_config(checkpoint), checkpoint.dtype)
     return None
+
+
+def generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
+    if not checkpoint.folder or not (path := checkpoint.folder / "generation_config.json").exists():
+        return None
+    with explained(f"transformers rejects {path}"):
+        return GenerationConfig.from_dict(read_json(path))
 
 
 def _check_settings(model: PreTrainedModel) -> None:
@@ -77,7 +84,7 @@ def _under_known_name(config: Config) -> Config:
     family, architectures = config.get("model_type"), config.get("architectures")
     if isinstance(nested := config.get("text_config"), dict):
         config = config | {"text_config": _under_known_name(nested)}
-    if not isinstance(family, str) or family in transformers.CONFIG_MAPPING:
+    if isinstance(family, str) and family in transformers.CONFIG_MAPPING:
         return config
     first = architectures[0] if isinstance(architectures, list) and architectures else ""
     named = getattr(transformers, str(first), None)

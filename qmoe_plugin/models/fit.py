@@ -26,17 +26,33 @@ def match_with_model(checkpoint: Checkpoint, must_run: bool = True) -> tuple[lis
     unchecked = "tensors were not matched with a model"
     if importlib.util.find_spec("transformers") is None:
         return _gaps(checkpoint), [f"{unchecked}: transformers is not installed"]
-    from qmoe_plugin.models.empty import UnknownFamily, empty_model
+    from qmoe_plugin.models.empty import UnknownFamily, empty_model, generation_config
     from qmoe_plugin.models.placement import place
 
     model = None
     try:
         model = empty_model(checkpoint)
+        if must_run:
+            generation_config(checkpoint)
         return place(checkpoint, model).problems, []
     except QmoeError as error:
         if not isinstance(error, UnknownFamily) and (must_run or model is None):
             raise
-        return _gaps(checkpoint), [f"{unchecked}: {error}"]  # vLLM may still know it.
+        if must_run and not _vllm_may_know(checkpoint):
+            raise QmoeError(f"{error}; vLLM has no model for its `architectures` either") from None
+        return _gaps(checkpoint), [f"{unchecked}: {error}"]
+
+
+def _vllm_may_know(checkpoint: Checkpoint) -> bool:
+    """It may also be installed elsewhere, or be allowed to run the checkpoint's own code."""
+    architectures = checkpoint.config.get("architectures")
+    if not isinstance(architectures, list) or not architectures:
+        return False
+    if checkpoint.config.get("auto_map") or importlib.util.find_spec("vllm") is None:
+        return True
+    from vllm import ModelRegistry
+
+    return any(name in architectures for name in ModelRegistry.get_supported_archs())
 
 
 def _gaps(checkpoint: Checkpoint) -> list[str]:

@@ -59,11 +59,92 @@ def ct(weights, inputs=None):
     return ct_settings("mixed-precision", ct_group(weights, inputs))
 
 
+def quark(dtype, qscheme, inputs=None, pack_method="reorder", **more):
+    weight = {"dtype": dtype, "qscheme": qscheme, "symmetric": not dtype.startswith("u")} | more
+    layer = {"weight": weight, "input_tensors": inputs}
+    return {"quant_method": "quark", "global_quant_config": layer, "export": {"pack_method": pack_method}}
+
+
+def auto_round(packing, bits, group, symmetric, **more):
+    return gptq(bits, group, symmetric, quant_method="auto-round", packing_format=packing, **more)
+
+
 MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 
 # name: (settings, encoder, the weights' scheme, the activations' scheme)
 VARIANTS = {
     "fp8 tensor": (FP8, partial(encoders.fp8, scale_shape=()), "fp8-tensor", "fp8-channel"),
+    "w4afp8": ({"quant_method": "w4afp8"}, encoders.w4afp8, "int4-g128-sym", "fp8-tensor"),
+    "w4afp8 labelled fp8": (BLOCKS, encoders.w4afp8, "int4-g128-sym", "fp8-tensor"),
+    "w4afp8 attention": ({"quant_method": "w4afp8"}, fp8_blocks, "fp8-block", "fp8-block-1x128"),
+    "ct w8a8": (
+        ct(ct_integers(8, None, True) | {"strategy": "channel"}, {"num_bits": 8, "dynamic": True}),
+        encoders.ct_unpacked,
+        "int8-channel-sym",
+        None,
+    ),
+    "ct a byte for each code": (
+        ct(ct_integers(3, 32, False)),
+        partial(encoders.ct_unpacked, bits=3, group=32, symmetric=False),
+        "int3-g32-zp",
+        None,
+    ),
+    "quark int4": (
+        quark("int4", "per_group", group_size=32),
+        partial(encoders.quark_int, dtype="int4", group=32),
+        "int4-g32-sym",
+        None,
+    ),
+    "quark uint4 in order": (
+        quark("uint4", "per_group", group_size=64, pack_method="order"),
+        partial(encoders.quark_int, dtype="uint4", group=64, order=range(8)),
+        "int4-g64-zp",
+        None,
+    ),
+    "quark uint4 by channel": (
+        quark("uint4", "per_channel"),
+        partial(encoders.quark_int, dtype="uint4"),
+        "int4-channel-zp",
+        None,
+    ),
+    "quark int8 in groups": (
+        quark("int8", "per_group", group_size=128),
+        partial(encoders.quark_int, dtype="int8", group=128),
+        "int8-g128-sym",
+        None,
+    ),
+    "quark fp8 block": (
+        quark(
+            "fp8_e4m3",
+            "per_block",
+            {"dtype": "fp8_e4m3", "qscheme": "per_group", "group_size": 128, "is_dynamic": True},
+            block_size=[128, 128],
+        ),
+        partial(encoders.fp8, block=(128, 128)),
+        "fp8-block",
+        "fp8-block-1x128",
+    ),
+    "quark mxfp8": (
+        quark("fp8_e4m3", "per_group", group_size=32, scale_format="e8m0"),
+        partial(encoders.mx, bits=8),
+        "mxfp8",
+        None,
+    ),
+    "auto-round 6 bits": (
+        auto_round("auto_round", 6, 64, False),
+        partial(encoders.gptq, bits=6, version=2),
+        "int6-g64-zp",
+        None,
+    ),
+    "auto-round awq": (auto_round("auto_round:auto_awq", 4, 64, False), encoders.awq, "int4-g64-zp", None),
+    "auto-round entry under another name": (
+        auto_round(
+            "auto_round:auto_gptq", 4, 128, True, extra_config={"other": {"bits": 8, "group_size": 64}}
+        ),
+        partial(encoders.gptq, bits=8, symmetric=True),
+        "int8-g64-sym",
+        None,
+    ),
     "fp8 static": (
         FP8 | {"activation_scheme": "static"},
         changed(
@@ -339,6 +420,12 @@ def test_an_impossible_value_is_named(name, suffix, value, encoded, tmp_path):
         ({"load_in_4bit": True}, "is bitsandbytes"),
         ({"quant_method": "exl3", "bits": 4.0}, "is EXL3, .* run it with ExLlamaV3"),
         ({"quant_method": "hqq"}, "'hqq' is not supported"),
+        (quark("fp6_e2m3", "per_group", group_size=32), "fp6_e2m3"),
+        (quark("int4", "per_channel", ch_axis=1), "axis 1"),
+        (quark("int8", "per_tensor") | {"export": {"weight_format": "fake_quantized"}}, "fake_quantized"),
+        (quark("int8", "per_tensor") | {"algo_config": [{"name": "rotation", "r4": True}]}, "rotations"),
+        (auto_round("auto_round", 4, 32, True, data_type="mx_int"), "'mx_int' is not supported"),
+        (auto_round("auto_round", 4, 32, True, rotation_config={"block_size": 32}), "rotations"),
         ({"fmt": "e4m3"}, "no `quant_method`"),
         (modelopt("NVFP4_AWQ"), "pre_quant_scale"),
         (modelopt("INT8"), "INT8 is not supported"),

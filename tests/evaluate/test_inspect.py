@@ -6,11 +6,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from qmoe_kernels import pack, quantize
+import qmoe_plugin as qmoe
+from qmoe_kernels import QmoeError, pack, quantize
 from qmoe_plugin.checkpoint.raw import RawTensor
 from qmoe_plugin.cli.app import app
 from tests.checkpoint.folders import write_folder
 from tests.checkpoint.published import FIXTURES
+from tests.transformers.outputs import assert_matches
+
+OWN_CODE = {"architectures": ["Novel"], "auto_map": {"AutoModel": "novel.Novel"}}
 
 
 def inspect(*arguments):
@@ -61,6 +65,32 @@ def test_what_would_stop_the_load_is_reported(removed, tmp_path):
 
 def test_names_stay_text_and_an_unknown_family_is_only_a_note(tmp_path):
     tensors = {"[bold]a[/red]:smile:.weight": torch.ones(2, 2), "\x1b[2Jb.weight": torch.ones(2, 2)}
-    result = inspect(write_folder(tmp_path, tensors, model_type="[/x]"))
+    result = inspect(write_folder(tmp_path, tensors, model_type="[/x]", **OWN_CODE))
     assert result.exit_code == 0 and "\x1b" not in result.stdout
     assert "[bold]a[/red]:smile:" in result.stdout and "note: " in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("config", "generation", "cause"),
+    [
+        ({"model_type": "novel"}, "{}", None),
+        ({"model_type": "novel", "architectures": None}, "{}", "does not know the `model_type` 'novel'"),
+        pytest.param(
+            {"model_type": "novel", "architectures": ["Novel"]}, "{}", "'novel'", marks=pytest.mark.slow
+        ),
+        ({}, "{", "generation_config.json is not valid JSON"),
+        ({"quantization_config": {"quant_method": "exl3"}}, "{}", "is EXL3"),
+    ],
+)
+def test_it_passes_just_what_loads(config, generation, cause, tmp_path):
+    folder = shutil.copytree(FIXTURES / "qwen3moe-quark-int", tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    (folder / "generation_config.json").write_text(generation)
+    problems = json.loads(inspect(folder, "--json").stdout)["problems"]
+    if cause is None:
+        assert problems == []
+        assert_matches(qmoe.from_pretrained(folder, dtype=torch.float32), folder)
+        return
+    assert cause in problems[0]
+    with pytest.raises(QmoeError, match=cause):
+        qmoe.from_pretrained(folder)

@@ -127,6 +127,41 @@ def awq(weight, group=64):
     return {"qweight": interleaved(codes), "qzeros": interleaved(zero), "scales": scale.T}, real
 
 
+def signed(weight, bits, group, symmetric=True):
+    """Codes [N, K] and zero points [N, groups] in int8, the scales [N, groups], and the real matrix."""
+    codes, zero, scale, _, real = _integers(weight, bits, group, symmetric, False, torch.bfloat16)
+    return *((x - 2 ** (bits - 1)).to(torch.int8) for x in (codes, zero)), scale, real
+
+
+def ct_unpacked(weight, bits=8, group=0, symmetric=True):
+    codes, zero, scale, real = signed(weight, bits, group, symmetric)
+    return {"weight": codes, "weight_scale": scale} | ({} if symmetric else {"weight_zero_point": zero}), real
+
+
+def w4afp8(weight, group=128):
+    codes, _, scale, real = signed(weight, 4, group)
+    return {"weight": pack(codes & 15, 4, torch.int8), "weight_scale_inv": scale}, real
+
+
+def quark_int(weight, dtype, group=0, order=(0, 2, 4, 6, 1, 3, 5, 7)):
+    bits, is_signed = int(dtype[-1]), dtype.startswith("int")
+    codes, zero, scale, real = signed(weight, bits, group, is_signed)
+
+    def stored(fields):
+        fields = fields.int() + (0 if is_signed else 2 ** (bits - 1))
+        if bits != 4:
+            return fields.to(torch.int8 if is_signed else torch.uint8)
+        return pack((fields & 15).unflatten(1, (-1, 8))[..., list(order)].flatten(1), 4)
+
+    if group:
+        return {"weight": stored(codes.T), "weight_scale": scale.T, "weight_zero_point": stored(zero.T)}, real
+    return {
+        "weight": stored(codes),
+        "weight_scale": scale[:, 0],
+        "weight_zero_point": stored(zero.T)[0],
+    }, real
+
+
 def mlx_affine(weight, bits=4, group=64):
     """Anchored at each group's greatest value, so the scales are negative."""
     grouped = weight.unflatten(1, (-1, group))

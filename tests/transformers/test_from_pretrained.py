@@ -33,7 +33,7 @@ def check_loads(folder, device):
     floats = sum(
         parameter.numel()
         for name, parameter in model.named_parameters()
-        if parameter.ndim == 2 and "bias" not in name
+        if parameter.ndim == 2 and name.endswith(".weight")
     )
     assert floats == sum(w.shape[0] * w.shape[1] for w in checkpoint.weights.values() if w.scheme.is_float)
 
@@ -130,7 +130,13 @@ def drop(part):
         ),
         ("mixtral", "fp8-tensor", dict, {"intermediate_size": 64}, r"implies \[4, 192, 64\]"),
         ("mixtral", "mlx", dict, {"hidden_act": "tanh"}, "activation of MixtralExperts is not supported"),
-        ("mixtral", "mlx", dict, {"model_type": "novel"}, "does not know the `model_type` 'novel'"),
+        (
+            "mixtral",
+            "mlx",
+            dict,
+            {"model_type": "novel", "architectures": ["Novel"]},
+            "does not know the `model_type` 'novel'",
+        ),
         ("mixtral", "mlx", dict, {"rms_norm_eps": "small"}, "rejects config.json.*rms_norm_eps"),
         ("gpt_oss", "mxfp4", drop("down_proj_bias"), {}, r"bias of \S+down_proj is missing"),
         ("llama", "mlx", drop("embed_tokens"), {}, r"embed_tokens\.weight is missing"),
