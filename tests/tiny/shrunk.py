@@ -7,71 +7,21 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from tests.tiny.encoders import mx
 
-MOE_FAMILIES = [
-    "afmoe",
-    "aria_text",
-    "axk1",
-    "axk2",
-    "bailing_hybrid",
-    "beam",
-    "cohere2_moe",
-    "deepseek_v2",
-    "deepseek_v3",
-    "deepseek_v32",
-    "deepseek_v4",
-    "dots1",
-    "ergo",
-    "ernie4_5_moe",
-    "exaone_moe",
-    "flex_olmo",
-    "flint",
-    "gemma4_text",
-    "glm4_moe",
-    "glm4_moe_lite",
-    "glm_moe_dsa",
-    "gpt_oss",
-    "granitemoe",
-    "granitemoe_swa",
-    "granitemoehybrid",
-    "granitemoeshared",
-    "hunyuan_v1_moe",
-    "hy_v3",
-    "hy_v4",
-    "inkling_text",
-    "jamba",
-    "jetmoe",
-    "kimi_linear",
-    "kolibri1",
-    "laguna",
-    "lara_mini",
-    "lfm2_moe",
-    "llama4_text",
-    "mellum",
-    "mimo_v2_flash",
-    "minicpm5_moe",
-    "minimax",
-    "minimax_m2",
-    "minimax_m3_vl_text",
-    "mixtral",
-    "nemotron_h",
-    "olmoe",
-    "param2moe",
-    "phimoe",
-    "qwen2_moe",
-    "qwen3_5_moe_text",
-    "qwen3_moe",
-    "qwen3_next",
-    "qwen4_moe_text",
-    "sarvam_mla",
-    "sarvam_moe",
-    "solar_open",
-]
+_NAMES = """
+afmoe aria_text axk1 axk2 bailing_hybrid beam cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4
+dots1 ergo ernie4_5_moe exaone_moe flex_olmo flint gemma4_text glm4_moe glm4_moe_lite glm_moe_dsa gpt_oss
+granitemoe granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_moe hy_v3 hy_v4 inkling_text jamba
+jetmoe kimi_linear kolibri1 laguna lara_mini lfm2_moe llama4_text mellum mimo_v2_flash minicpm5_moe minimax
+minimax_m2 minimax_m3_vl_text mixtral nemotron_h olmoe param2moe phimoe qwen2_moe qwen3_5_moe_text qwen3_moe
+qwen3_next qwen4_moe_text sarvam_mla sarvam_moe solar_open
+"""
+MOE_FAMILIES = _NAMES.split()
 """Those whose defaults the rules below can shrink."""
 
 _SIZES = {
     1: "n_group topk_group n_groups first_k_dense_replace num_dense_layers attn_layer_offset bos_token_id",
-    2: "num_experts_per_tok top_k_experts moe_topk moe_k linear_num_key_heads index_n_heads attn_layer_period "
-    "eos_token_id",
+    2: "num_experts_per_tok top_k_experts moe_topk moe_k linear_num_key_heads index_n_heads "
+    "attn_layer_period eos_token_id",
     4: "num_hidden_layers num_attention_heads num_key_value_heads linear_num_value_heads",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_num_heads mamba_n_heads",
     16: "qk_rope_head_dim qk_nope_head_dim ssm_state_size mamba_d_state",
@@ -102,7 +52,7 @@ def shrunk_config(family, **settings):
 
 @torch.no_grad()
 def shrunk_model(config, auto=AutoModelForCausalLM):
-    """In float32. Each weight has four significant bits and is not tiny, so MXFP8 holds it in any grouping."""
+    """In float32. Weights have four significant bits and none is tiny, so MXFP8 holds them exactly."""
     torch.manual_seed(0)
     model = auto.from_config(config, dtype=torch.float32).eval()
     for parameter in (x for x in model.parameters() if x.ndim > 1):

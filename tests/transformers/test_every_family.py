@@ -34,6 +34,13 @@ def has_quantized_experts(model):
     return any(isinstance(module, QuantExperts) for module in model.modules())
 
 
+@pytest.fixture(scope="module")
+def recipe(tmp_path_factory):
+    file = tmp_path_factory.mktemp("recipe") / "mxfp8.yaml"
+    file.write_text("default: mxfp8\nembeddings: mxfp8\n")
+    return file
+
+
 @pytest.fixture(
     scope="module",
     params=[
@@ -47,9 +54,9 @@ def saved(request, tmp_path_factory):
     return folder, model, logits_of(model)
 
 
-def test_quantized_on_loading_then_saved_and_loaded_again(saved, tmp_path):
+def test_quantized_on_loading_then_saved_and_loaded_again(saved, recipe, tmp_path):
     folder, _, expected = saved
-    model = qmoe.from_pretrained(folder, "mxfp8", torch.float32, quantize_activations=False)
+    model = qmoe.from_pretrained(folder, recipe, torch.float32, quantize_activations=False)
     assert has_quantized_experts(model)
     assert_same_logits(logits_of(model), expected)
     model.save_pretrained(tmp_path)
@@ -78,9 +85,9 @@ def test_run_a_matrix_at_a_time(saved):
     assert_same_logits(streamed.logits(INPUT_IDS)[0], expected)
 
 
-def test_quantized_in_memory(saved):
+def test_quantized_in_memory(saved, recipe):
     _, model, expected = saved
-    assert has_quantized_experts(qmoe.quantize_model(model, "mxfp8", quantize_activations=False))
+    assert has_quantized_experts(qmoe.quantize_model(model, recipe, quantize_activations=False))
     assert_same_logits(logits_of(model), expected)
 
 

@@ -6,11 +6,11 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import qmoe_plugin as qmoe
 from qmoe_kernels import QmoeError
-from qmoe_plugin.checkpoint import open_checkpoint
-from qmoe_plugin.convert.job import convert
+from tests.checkpoint.folders import write_folder
 from tests.checkpoint.published import FIXTURES
 from tests.transformers.outputs import assert_matches
 
@@ -21,15 +21,21 @@ def load(folder):
     return qmoe.from_pretrained(folder, dtype=torch.float32, quantize_activations=False)
 
 
+def dequantized(folder, out):
+    """Both fixtures have one scale for each row."""
+    tensors, config = (
+        load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
+    for name in [name.removesuffix("_scale") for name in tensors if name.endswith("_scale")]:
+        tensors[name] = tensors[name].float() * tensors.pop(f"{name}_scale")
+    return write_folder(out, tensors, config["quantization_config"] | {"config_groups": {}}, **config)
+
+
 @pytest.mark.parametrize("folder", [PRUNED, NOVICE], ids=["prune", "novice"])
 @pytest.mark.parametrize("in_float", [False, True])
 def test_the_pruning_outlives_saving_and_pickling(folder, in_float, tmp_path):
-    source = shutil.copytree(folder, tmp_path / "source")
-    if in_float:
-        config = json.loads((source / "config.json").read_text())
-        (source / "config.json").write_text(json.dumps(config | {"dtype": "float32"}))
-        convert(source, source := tmp_path / "float", "float")
-        assert not open_checkpoint(source).is_quantized
+    source = dequantized(folder, tmp_path / "float") if in_float else folder
     model = load(source)
     assert_matches(pickle.loads(pickle.dumps(model)), folder)
     model.save_pretrained(tmp_path / "saved")

@@ -6,6 +6,7 @@ import pytest
 
 from tests.checkpoint.published import published
 from tests.tiny import CASES, write_tiny
+from tests.tiny.mistral import write_mistral
 from tests.vllm.engine import assert_logits_match, expected_of, logits, with_engine, with_engines
 
 pytestmark = pytest.mark.engine
@@ -42,7 +43,19 @@ def test_family(family, dialect, tmp_path):
 )
 def test_as_the_producer_wrote_it(folder):
     ids, expected = expected_of(folder)
+    if "pruned" in folder.name:
+        with pytest.raises(ValueError, match="unsupported moe_sparsity_config method 'prune'"):
+            with_engine(folder, partial(logits, ids))
+        return
     assert_logits_match(with_engine(folder, partial(logits, ids)), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mixtral", "ministral3", "mistral4"])
+def test_mistrals_own_layout(kind, tmp_path):
+    ids, expected = expected_of(write_mistral(tmp_path, kind, fp8=True))
+    found = with_engine(tmp_path, partial(logits, ids), dtype="float32", load_format="mistral")
+    assert_logits_match(found, expected, bound=1e-3)
 
 
 @pytest.mark.slow

@@ -104,7 +104,7 @@ def _weight_scheme(layer: _Layer) -> Scheme | None:
     axes = {"per_channel": (None, 0), "per_group": (None, 1, -1)}
     if scheme and all(x.ch_axis in axes.get(x.qscheme or "", (x.ch_axis,)) for x in layer.weight):
         return scheme
-    found = " then ".join(f"{x.dtype} ({x.qscheme}, axis {x.ch_axis})" for x in layer.weight)
+    found = " then ".join(f"{x.dtype!r} ({x.qscheme!r}, axis {x.ch_axis})" for x in layer.weight)
     raise QmoeError(
         f"Quark's weights in {found} are not supported; qmoe reads fp8_e4m3, MXFP4, NVFP4 and "
         f"{', '.join(_INTEGER_BITS)} with whole zero points"
