@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qmoe_kernels import QmoeError
+from qmoe_plugin.checkpoint.params import config_from_params
 
 Config = dict[str, Any]
 
@@ -97,8 +98,6 @@ def _checked(config: Config) -> Config:
 def read_config(folder: Path) -> Config:
     """`config.json`, with a producer's side file filling in what its `quantization_config` lacks."""
     if (folder / PARAMS).exists() and not (folder / CONFIG).exists():
-        from qmoe_plugin.checkpoint.mistral import config_from_params  # It needs pydantic.
-
         config = _checked(config_from_params(read_json(folder / PARAMS, _checked)))
     else:
         config = read_json(folder / CONFIG, _checked)

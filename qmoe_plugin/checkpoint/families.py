@@ -126,7 +126,7 @@ _QUIRKS: dict[str, dict[str, Any]] = {
         "mlx_renames": {
             r"\.mlp\.(?=e_score_correction_bias)": ".mlp.gate.",
             r"\.mlp\.(?=(gate|shared_experts|switch_mlp)\.)": ".block_sparse_moe.",
-        }
+        },
     },
     r"deepseek_v4|glm5_next": {"mlx_renames": {r"\.(attn|ffn)_hc\.(fn|base|scale)$": r".hc_\1_\2"}},
     r"deepseek_v4": {

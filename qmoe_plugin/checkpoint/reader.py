@@ -21,6 +21,7 @@ from qmoe_plugin.checkpoint.foreign import refuse_gguf, refuse_tensors
 from qmoe_plugin.checkpoint.headers import Header
 from qmoe_plugin.checkpoint.hub import HubRepository
 from qmoe_plugin.checkpoint.mimo import split_fused_qkv
+from qmoe_plugin.checkpoint.mistral import standard_name, with_halved_rotary
 from qmoe_plugin.checkpoint.modules import group_modules
 from qmoe_plugin.checkpoint.raw import RawTensor
 
@@ -111,9 +112,7 @@ def _describe(folder: Path | None, config: Config, header: Header) -> Checkpoint
     refuse_tensors(header.tensors)
     dialect = detect_dialect(config, header)
     if in_mistrals_layout := family.mistral and "tok_embeddings.weight" in header.tensors:
-        from qmoe_plugin.checkpoint import mistral  # It needs pydantic, and other float checkpoints do not.
-
-        named = [(mistral.standard_name(name, config), tensor) for name, tensor in named]
+        named = [(standard_name(name, config), tensor) for name, tensor in named]
     modules = group_modules((renamed(dialect.rename(name), family.renames), x) for name, x in named)
     modules, restored_weights = dialect.restore(modules)
     modules, split_weights = split_fused_qkv(modules, dialect, config)
@@ -128,5 +127,5 @@ def _describe(folder: Path | None, config: Config, header: Header) -> Checkpoint
             name = f"{module.name}{module.separator}{suffix}"
             tensors[name] = dialect.restore_tensor(name, part)
     if in_mistrals_layout:
-        weights = mistral.with_halved_rotary(weights, config)
+        weights = with_halved_rotary(weights, config)
     return Checkpoint(config, weights, experts, tensors, folder, dialect.name, header.tensors)

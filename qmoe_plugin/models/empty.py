@@ -22,9 +22,11 @@ class UnknownFamily(QmoeError):
     """transformers has no model for the checkpoint."""
 
 
-def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> PreTrainedModel:
-    """No code that comes with the checkpoint is run."""
-    config = _read_config(checkpoint)
+def empty_model(
+    checkpoint: Checkpoint, dtype: torch.dtype | None = None, by_architecture: bool = True
+) -> PreTrainedModel:
+    """No code that comes with the checkpoint is run. `by_architecture` allows an unknown `model_type`."""
+    config = _read_config(checkpoint, by_architecture)
     # mlx-lm keeps a multimodal config, but only the language model's tensors.
     text_only = hasattr(config, "vision_config") and not any(
         re.search("vis(ion|ual)", x) for x in checkpoint.raw
@@ -92,8 +94,8 @@ def _under_known_name(config: Config) -> Config:
     return config | {"model_type": known} if known else config
 
 
-def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
-    config = _under_known_name(checkpoint.float_config)
+def _read_config(checkpoint: Checkpoint, by_architecture: bool = True) -> PreTrainedConfig:
+    config = _under_known_name(checkpoint.float_config) if by_architecture else checkpoint.float_config
     family = config.get("model_type")
     if not isinstance(family, str) or family not in transformers.CONFIG_MAPPING:
         raise UnknownFamily(

@@ -31,7 +31,7 @@ def match_with_model(checkpoint: Checkpoint, must_run: bool = True) -> tuple[lis
 
     model = None
     try:
-        model = empty_model(checkpoint)
+        model = empty_model(checkpoint, by_architecture=must_run)
         if must_run:
             generation_config(checkpoint)
         return place(checkpoint, model).problems, []

@@ -44,7 +44,7 @@ def test_a_vision_encoder_is_left_out(tmp_path):
     ("change", "cause"),
     [
         ({"dsa": {"topk": 8}}, "params.json describes sparse attention"),
-        ({"dim": None}, "params.json: `dim`"),
+        ({"dim": None}, "params.json, `dim` is missing"),
         ({"n_heads": 5}, "not 5 heads"),
         ({"sliding_window": [4, 8]}, "`sliding_window`"),
         ({"quantization": {"qformat_weight": "int4"}}, "`qformat_weight` 'int4'"),

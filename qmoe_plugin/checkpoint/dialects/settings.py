@@ -36,16 +36,14 @@ def refuse_unsupported(settings: Config) -> None:
             raise QmoeError(f"`{key}` declares {meaning}, which are not supported")
 
 
-def parse_settings(
-    model: type[Settings], settings: object, source: str = "quantization settings"
-) -> Settings:
+def parse_settings(model: type[Settings], settings: object) -> Settings:
     try:
         return model.model_validate(settings)
     except ValidationError as error:
         problem = error.errors()[0]
         place = " ".join(".".join(map(str, problem["loc"])).split())
         found = "" if problem["type"] == "missing" else f", found {reprlib.repr(problem['input'])}"
-        raise QmoeError(f"{source}: `{place}`: {problem['msg']}{found}") from None
+        raise QmoeError(f"quantization settings: `{place}`: {problem['msg']}{found}") from None
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
