@@ -146,6 +146,7 @@ LAYERS = "vllm.model_executor.layers"
 VLLM_SIGNATURES = {
     "vllm.v1.worker.utils:_allocate_kv_cache_buffer": "raw_size device",
     "vllm.v1.worker.gpu_worker:Worker._discardable_parameters": "self model",
+    "vllm.config:VllmConfig._get_standalone_cpu_model_runner_unsupported_features": "self",
     "vllm.model_executor.models.registry:_run_in_subprocess": "fn",
     f"{LAYERS}.rotary_embedding:RotaryEmbedding._match_cos_sin_cache_dtype": "self query",
     f"{LAYERS}.fused_moe.routed_experts:RoutedExperts._expert_routing_tables": "self",

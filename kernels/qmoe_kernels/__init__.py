@@ -8,6 +8,7 @@ from qmoe_kernels.ops.embedding import embedding
 from qmoe_kernels.ops.fused_moe import fused_moe
 from qmoe_kernels.ops.gather_matmul import gather_matmul
 from qmoe_kernels.ops.grouped_matmul import grouped_matmul
+from qmoe_kernels.ops.masked_matmul import masked_matmul
 from qmoe_kernels.ops.matmul import matmul
 from qmoe_kernels.ops.quantize import dequantize, quantize_activations, quantize_affine
 from qmoe_kernels.packed import PackedWeight, pack
@@ -38,6 +39,7 @@ __all__ = [
     "gather_matmul",
     "get_scheme",
     "grouped_matmul",
+    "masked_matmul",
     "matmul",
     "pack",
     "quantize",

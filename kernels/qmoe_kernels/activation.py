@@ -1,5 +1,6 @@
 """The nonlinearity between an expert's two projections."""
 
+import functools
 import math
 from dataclasses import dataclass
 from enum import StrEnum
@@ -47,8 +48,13 @@ class Activation:
 
     @property
     def constants(self) -> list[float]:
-        """The fields after `gated`, in order, as a torch op can take them."""
+        """The fields after `gated`, in order."""
         return [self.alpha, self.limit, self.up_offset, float(self.limit_after), self.gate_cap, self.up_cap]
+
+    @property
+    def arguments(self) -> tuple[str, bool, list[float]]:
+        """As a torch op can take it. `activation_from` is the inverse."""
+        return self.function.value, self.gated, self.constants
 
     def __call__(self, projected: Tensor) -> Tensor:
         if not self.gated:
@@ -72,6 +78,8 @@ class Activation:
 def _capped(x: Tensor, cap: float) -> Tensor:
     return x if cap == math.inf else cap * torch.tanh(x / cap)
 
+
+activation_from = functools.cache(Activation)
 
 SWIGLU = Activation()
 CLAMPED_SWIGLU = Activation(alpha=1.702, limit=7.0, up_offset=1.0)

@@ -102,12 +102,15 @@ class Builder:
         members: Sequence[int] | None = None,
         rank: int = 0,
         ranks: int = 1,
+        placement: Sequence[int] | None = None,
     ) -> QuantExperts:
         """The experts numbered `members`, with one rank's share of each. Other experts contribute nothing.
 
-        The outputs of all `ranks` add up to the whole layer's.
+        The outputs of all `ranks` add up to the whole layer's. With a `placement`, the layer's expert i is
+        the stored one `placement[i]`.
         """
-        members = range(len(stored.down.weights)) if members is None else members
+        placement = placement or range(len(stored.down.weights))
+        members = range(len(placement)) if members is None else members
         blocks = (self.scheme_of(weight, stored.down.name).block_k for weight in stored.down.weights)
         block = math.lcm(*(size or BLOCK_ALIGNMENT for size in blocks))
         share = split_at_blocks(stored.down.weights[0].shape[1], block, rank, ranks)
@@ -116,12 +119,14 @@ class Builder:
                 raise QmoeError(
                     f"the model's experts {'need' if activation.gated else 'have no'} gate projections"
                 )
-            banks = self._banks(stored, members, share) if share and members else []
+            banks = self._banks(stored, members, placement, share) if share and members else []
             _return_freed_memory()
-            return QuantExperts(banks, len(stored.down.weights), activation, weight_on_input)
+            return QuantExperts(banks, len(placement), activation, weight_on_input)
 
-    def _banks(self, stored: StoredExperts, members: Sequence[int], share: range) -> list[ExpertBank]:
-        inward = stored.projections[:-1]
+    def _banks(
+        self, stored: StoredExperts, places: Sequence[int], placement: Sequence[int], share: range
+    ) -> list[ExpertBank]:
+        inward, members = stored.projections[:-1], [placement[place] for place in places]
         loaded = [self._expert(inward, stored.down, number, share) for number in members]
         rows = torch.stack([torch.as_tensor(chosen) for chosen, _ in loaded])
         as_stored = all(torch.equal(row, torch.arange(stored.down.weights[0].shape[1])) for row in rows)
@@ -145,7 +150,7 @@ class Builder:
             *gate_up, down = (stack([projection.pop(at) for at in positions]) for projection in projections)
             biases = [None if bias is None else bias[positions] for bias in (inward_bias, down_bias)]
             _return_freed_memory()
-            numbers = [members[position] for position in positions]
+            numbers = [places[position] for position in positions]
             channels = None if as_stored else rows[positions].to(self.device, torch.int32)
             banks.append(
                 ExpertBank(gate_up, down, biases[0], biases[1], numbers, self.quantize_activations, channels)

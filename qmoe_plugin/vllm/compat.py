@@ -1,5 +1,7 @@
 """Every use of vLLM's private names. vLLM imports this while it picks its platform, so its imports wait."""
 
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -31,6 +33,27 @@ class SupportsEverything:
     _supports_current_device = _supports_no_act_and_mul = _supports_activation = staticmethod(lambda *_: True)
     _supports_quant_scheme = _supports_parallel_config = _supports_expert_bias = staticmethod(lambda *_: True)
     _supports_batch_invariance = staticmethod(lambda: True)
+
+
+class BalancesDummyRuns:
+    """A mixin for a model runner. An idle data-parallel rank must keep step with the others' balancing."""
+
+    def _dummy_run(self: Any, *args: Any, **options: Any) -> Any:
+        result = super()._dummy_run(*args, **options)  # type: ignore[misc]
+        self.eplb.step(is_dummy=True)
+        return result
+
+
+def allow_balancing_on_cpu(vllm_config: Any) -> None:
+    """Take it off the list of what vLLM's CPU model runner lacks."""
+    kind, name = type(vllm_config), "_get_standalone_cpu_model_runner_unsupported_features"
+    stock = inspect.unwrap(getattr(kind, name))
+
+    @functools.wraps(stock)
+    def lacking(config: Any) -> list[str]:
+        return [feature for feature in stock(config) if feature != "expert parallel load balancing"]
+
+    replace(kind, name, lacking)
 
 
 class OwnRouting:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import vllm.model_executor.layers.fused_moe.modular_kernel as mk
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
@@ -13,8 +14,10 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndF
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from qmoe_kernels import CLAMPED_SWIGLU, Activation, Nonlinearity, QmoeError
-from qmoe_layers import QuantExperts
+from qmoe_kernels.selfcheck import Trial
 from qmoe_plugin.vllm import compat
+from qmoe_plugin.vllm.batched import QmoeBatchedExperts
+from qmoe_plugin.vllm.modular import ModularExperts
 
 
 def activation_of(moe: Any) -> Activation:
@@ -38,26 +41,14 @@ def activation_of(moe: Any) -> Activation:
     return Activation(Nonlinearity(function), moe.activation.is_gated)
 
 
-class QmoeExperts(compat.SupportsEverything, mk.FusedMoEExpertsModular):
-    """The stage between dispatch and combine. `experts` knows which global ids are on this rank."""
+class QmoeExperts(ModularExperts):
+    """Takes a row for each token. One whose ids are all -1 is padding, and may hold anything."""
 
     expects_unquantized_inputs = True
 
-    def __init__(self, moe: Any, experts: QuantExperts) -> None:
-        super().__init__(moe, FUSED_MOE_UNQUANTIZED_CONFIG)
-        self.experts = experts
-
-    @property
-    def post_gemm2_hook(self) -> None:
-        return None
-
-    @post_gemm2_hook.setter
-    def post_gemm2_hook(self, hook: Any) -> None:
-        raise QmoeError("qmoe does not support models that process each expert's output before the sum")
-
     @staticmethod
     def activation_format() -> Any:
-        return mk.FusedMoEActivationFormat.Standard
+        return mk.FusedMoEActivationFormat.PaddedStandard
 
     def router_weight_application(self) -> Any:
         return mk.RouterWeightApplication.GEMM1
@@ -81,17 +72,22 @@ class QmoeMoEMethod(FusedMoEMethodBase):
     """Runs `layer.quantized`, the `QuantExperts` that the loader sets."""
 
     moe_kernel: Any
+    supports_eplb = True
     supports_expert_substitution = True  # vLLM adds a pruned model's novices around `apply`.
 
     def create_weights(self, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
         """Nothing is allocated before the checkpoint says what the formats are; refusals come first."""
         activation_of(self.moe)
-        parallel = self.moe.moe_parallel_config
-        if self.moe.use_batched_activation_format or parallel.use_passthrough_all2all:
+        if self.moe.use_passthrough_all2all:
             raise QmoeError(
-                f"qmoe does not support the batched all-to-all back end {parallel.all2all_backend}; "
-                "use --all2all-backend allgather_reducescatter or deepep_high_throughput"
+                "--all2all-backend passthrough needs a kernel that sends tokens between ranks itself, which "
+                "qmoe's do not; use another, such as deepep_low_latency"
             )
+        # Expanded, a token arrives once for each of its experts.
+        expands = (
+            self.moe.use_deepep_v2_kernels and get_current_vllm_config().kernel_config.deepep_v2_do_expand
+        )
+        self._top_k = 1 if expands else self.moe.experts_per_token
 
     def get_fused_moe_quant_config(self, layer: nn.Module) -> Any:
         """Tokens travel between ranks as floats: our kernels quantize them where the weights say so."""
@@ -104,8 +100,19 @@ class QmoeMoEMethod(FusedMoEMethodBase):
         exchange = maybe_make_prepare_finalize(
             self.moe, self.moe_quant_config, compat.routing_tables(layer), allow_new_interface=True
         )
-        self.moe_kernel = mk.FusedMoEKernel(exchange, QmoeExperts(self.moe, layer.quantized))
+        experts: ModularExperts
+        if exchange.activation_format.is_batched:
+            experts = QmoeBatchedExperts(self.moe, layer.quantized, exchange)
+        else:
+            experts = QmoeExperts(self.moe, layer.quantized)
+        self.moe_kernel = mk.FusedMoEKernel(exchange, experts)
         self._stays_local = isinstance(exchange, MoEPrepareAndFinalizeNoDPEPModular)
+
+    def trials(self, layer: Any, dtype: torch.dtype) -> list[Trial]:
+        """What checks the kernels of `apply`."""
+        if isinstance(experts := self.moe_kernel.fused_experts, QmoeBatchedExperts):
+            return experts.trials(dtype)
+        return layer.quantized.trials(dtype, self._top_k)
 
     def apply(
         self,

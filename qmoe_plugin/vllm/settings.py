@@ -68,7 +68,7 @@ def check_load_format(load_format: str) -> None:
 def check_features(vllm_config: Any) -> None:
     offload = vllm_config.offload_config
     refused = {
-        "expert load balancing (--enable-eplb)": vllm_config.parallel_config.enable_eplb,
+        "changing the number of ranks (--enable-elastic-ep)": vllm_config.parallel_config.enable_elastic_ep,
         "weight offloading (--cpu-offload-gb, --offload-group-size)": (
             offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
         ),

@@ -47,6 +47,12 @@ def gathered(device):
     return lambda **settings: ops.gather_matmul(x, w, None, right, **settings), real(x) @ real(w).flip(0).mT
 
 
+def masked(device):
+    x, w = torch.randn(2, 3, 64, device=device), quantize(torch.randn(2, 40, 64), "int4-g32").to(device)
+    counts = torch.tensor([3, 3], device=device)
+    return lambda **settings: ops.masked_matmul(x, w, counts, **settings), real(x) @ real(w).mT
+
+
 def batched(device):
     codes = torch.randint(-2, 3, (2, 43, 64)).float()  # Exact even where FP8 sums keep few bits.
     a, b = quantize(codes[:, :3], FP8_GROUP).to(device), quantize(codes[:, 3:], "fp8-block").to(device)
@@ -59,7 +65,7 @@ def block_scaled(device):
     return lambda **settings: ops.block_scaled_matmul(*arguments, **settings), real(a) @ real(b).T
 
 
-MATMULS = [dense, split, grouped, gathered, batched, block_scaled]
+MATMULS = [dense, split, grouped, gathered, masked, batched, block_scaled]
 
 
 @pytest.mark.parametrize("epilogue", [STAMP, stamp], ids=["fused", "pass"])

@@ -3,13 +3,12 @@
 The stages are: route, gate and up, activate, down, combine. A back end's fused kernel is their fast case.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from qmoe_kernels.activation import SWIGLU, Activation
+from qmoe_kernels.activation import SWIGLU, Activation, activation_from
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.adapter import NO_ADAPTER, Adapter
 from qmoe_kernels.ops.checks import INDEX_DTYPES, check_tensor, check_weight
@@ -72,7 +71,7 @@ def fused_moe(
     return _fused_moe(
         *(x, top_k_index, top_k_weights, segments[0].operands, segments[0].key, down.operands, down.key),
         *(max(layer_experts or 0, experts), gate_up_bias, down_bias, weight_on_input),
-        *(activation.function.value, activation.gated, activation.constants),
+        *activation.arguments,
     )
 
 
@@ -107,9 +106,6 @@ def check_experts(
     check_tensor("down_bias", down_bias, (experts, hidden), device)
 
 
-_activation = functools.cache(Activation)
-
-
 def _kernel(
     x: Tensor,
     top_k_index: Tensor,
@@ -130,7 +126,7 @@ def _kernel(
     down = PackedWeight.from_operands(down_operands, down_key)
     if 0 in (*top_k_index.shape, *down.shape):
         return x.new_zeros(x.shape)
-    rest = gate_up_bias, down_bias, _activation(function, gated, *constants), weight_on_input
+    rest = gate_up_bias, down_bias, activation_from(function, gated, *constants), weight_on_input
     layer = Experts(gate_up, down, layer_experts, *rest)
     return get_backend(down.spec.backend).fused_moe(x, layer, top_k_index, top_k_weights)
 

@@ -8,10 +8,12 @@ import torch
 _LIBRARY = torch.library.Library("qmoe", "FRAGMENT")
 
 
-def define(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """An op that mutates nothing. This costs less for each call than `torch.library.custom_op`."""
+def define(
+    name: str, kernel: Callable[..., Any], fake: Callable[..., Any], mutates: tuple[str, ...] = ()
+) -> Any:
+    """`mutates` names the arguments that it writes. A call costs less than with `torch.library.custom_op`."""
     _LIBRARY.define(
-        name + torch.library.infer_schema(kernel, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,)
+        name + torch.library.infer_schema(kernel, mutates_args=mutates), tags=(torch.Tag.pt2_compliant_tag,)
     )
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qmoe::{name}", fake, lib=_LIBRARY)

@@ -5,14 +5,16 @@ from collections.abc import Callable
 from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from qmoe_kernels.activation import Activation
 from qmoe_kernels.backends import load_backend
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.packed import PackedWeight, WeightSpec, pack
-from qmoe_kernels.protocol.groups import expert_of_rows, group_ids, groups
-from qmoe_kernels.protocol.operands import Coded, Experts
-from qmoe_kernels.protocol.options import DEFAULTS, CallOptions
+from qmoe_kernels.protocol.groups import counted_rows, expert_of_rows, group_ids, groups
+from qmoe_kernels.protocol.operands import Coded, Experts, Masked
+from qmoe_kernels.protocol.options import DEFAULTS, CallOptions, apply_elementwise
 from qmoe_kernels.quantizers.activations import quantize_rows
 from qmoe_kernels.quantizers.affine import round_affine
 from qmoe_kernels.schemes import Scheme
@@ -128,6 +130,29 @@ class Backend(ABC):
         offsets, ids = torch.arange(len(left) + 1, device=x.device) * rows, torch.where(left < 0, -1, right)
         out = self.grouped_matmul(x[left].flatten(0, 1), weight, offsets, ids, None, options, transposed)
         return out.unflatten(0, (len(left), rows))
+
+    def masked_matmul(
+        self,
+        out: Tensor,
+        batches: Masked,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        activation: Activation | None,
+        options: CallOptions,
+    ) -> None:
+        """Write the rows that exist to `out` [E, M, N], which may have any strides, and leave the others."""
+        x, counts, _ = batches
+        if len(outside := counts[(counts < 0) | (counts > x.shape[1])]):
+            raise QmoeError(f"a count of {int(outside[0])} is out of range for {x.shape[1]} rows")
+        live, offsets = counted_rows(counts, x.shape[1]), F.pad(counts.cumsum(0), (1, 0))
+        if not len(rows := options.widen(x[live]) if activation is None else x[live].float()):
+            return
+        values = self.project_groups(rows, weight, offsets, group_ids(offsets, None), bias)
+        if activation is not None:
+            values = activation(values)
+        if options.epilogue is not None:
+            values = apply_elementwise(options.epilogue.function, values, live.flatten().nonzero().int())
+        out[live] = values.to(out.dtype)
 
     def coded_matmul(
         self, a: Coded, b: Coded, schemes: tuple[Scheme, Scheme], width: int, options: CallOptions

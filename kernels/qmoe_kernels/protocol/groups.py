@@ -35,3 +35,8 @@ def expert_of_rows(rows: int, offsets: Tensor, expert_ids: Tensor | None) -> Ten
     positions = torch.arange(rows, device=offsets.device, dtype=offsets.dtype)
     groups = torch.searchsorted(offsets.contiguous(), positions, right=True)
     return F.pad(group_ids(offsets, expert_ids), (1, 1), value=-1)[groups]
+
+
+def counted_rows(counts: Tensor, rows: int) -> Tensor:
+    """[batches, rows]: whether each row is among the first `counts[batch]`."""
+    return torch.arange(rows, device=counts.device) < counts[:, None]

@@ -55,3 +55,11 @@ class Experts(NamedTuple):
     down_bias: Tensor | None = None
     activation: Activation = SWIGLU
     weight_on_input: bool = False
+
+
+class Masked(NamedTuple):
+    """x [E, M, K], of which expert e has the first `counts[e]` rows: about `expected` on average."""
+
+    x: Tensor
+    counts: Tensor
+    expected: int

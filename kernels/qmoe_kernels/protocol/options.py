@@ -33,10 +33,11 @@ class Epilogue:
         _EPILOGUES[self.key] = self
 
 
-def apply_elementwise(function: Elementwise, values: Tensor) -> Tensor:
-    """`function` on [..., N], in float32. Rows are numbered through all the leading axes."""
+def apply_elementwise(function: Elementwise, values: Tensor, rows: Tensor | None = None) -> Tensor:
+    """`function` on [..., N], in float32. By default rows are numbered through all the leading axes."""
     *lead, width = values.shape
-    rows = torch.arange(values.shape[:-1].numel(), device=values.device, dtype=torch.int32)
+    if rows is None:
+        rows = torch.arange(values.shape[:-1].numel(), device=values.device, dtype=torch.int32)
     columns = torch.arange(width, device=values.device, dtype=torch.int32)
     return function(values.float(), rows.view(*lead, 1), columns).expand(values.shape)
 

@@ -17,11 +17,19 @@ from qmoe_kernels.packed import PackedWeight
 from qmoe_kernels.protocol.options import is_batch_invariant
 from qmoe_kernels.selfcheck.adapted import AdaptedMoeTrial
 from qmoe_kernels.selfcheck.bounds import agrees
-from qmoe_kernels.selfcheck.trials import EmbeddingTrial, MatmulTrial, MoeTrial, Trial, random_values
+from qmoe_kernels.selfcheck.trials import (
+    EmbeddingTrial,
+    MaskedMoeTrial,
+    MatmulTrial,
+    MoeTrial,
+    Trial,
+    random_values,
+)
 
 __all__ = [
     "AdaptedMoeTrial",
     "EmbeddingTrial",
+    "MaskedMoeTrial",
     "MatmulTrial",
     "MoeTrial",
     "Trial",

@@ -12,6 +12,7 @@ from qmoe_kernels.backends import use_backend
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.embedding import embedding
 from qmoe_kernels.ops.fused_moe import fused_moe
+from qmoe_kernels.ops.masked_moe import masked_moe
 from qmoe_kernels.ops.matmul import matmul
 from qmoe_kernels.packed import PackedWeight, pack
 from qmoe_kernels.protocol.operands import Experts
@@ -25,6 +26,7 @@ from qmoe_kernels.triton.loop import steps
 from qmoe_kernels.triton.loop.kernel import Plan
 from qmoe_kernels.triton.loop.plans import is_native
 from qmoe_kernels.triton.ops.linear import linear_problem
+from qmoe_kernels.triton.ops.matmuls import masked_row_counts
 from qmoe_kernels.triton.ops.moe import moe_problem
 from qmoe_kernels.triton.tuning.choices import RANGES, Choice, Problem, trying
 
@@ -95,6 +97,10 @@ def _layer_workloads(sample: Sample, thorough: bool) -> Workloads:
         routing = torch.empty(tokens, TOP_K, dtype=torch.int32), empty(tokens, TOP_K)
         fused_moe(empty(tokens, HIDDEN), gate_up, down, *routing, **extras)  # type: ignore[arg-type]
 
+    def masked(expected: int) -> None:
+        x, counts = empty(EXPERTS, 1, HIDDEN), torch.empty(EXPERTS, dtype=torch.int32)
+        masked_moe(torch.empty_like(x), x, counts, expected, [gate_up], down)
+
     work: Workloads = {"decode": partial(layer, DECODE), "prefill": partial(layer, PREFILL)}
     if thorough:
         linear = blank_weight(sample, (HIDDEN, HIDDEN))
@@ -108,6 +114,8 @@ def _layer_workloads(sample: Sample, thorough: bool) -> Workloads:
         )
         softened = Activation(limit=7, limit_after=True, gate_cap=4, up_cap=25)
         work["soft limits"] = partial(layer, PREFILL, activation=softened)
+        for rows in masked_row_counts([gate_up, down], sample.dtype):
+            work[f"masked, {rows} rows"] = partial(masked, rows)
         work["embedding"] = partial(embedding, torch.empty(1, dtype=torch.int64), linear, sample.dtype)
     return {f"{sample.name}, {name}": call for name, call in work.items()}
 

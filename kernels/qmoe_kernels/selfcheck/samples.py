@@ -7,11 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qmoe_kernels.activation import SWIGLU
 from qmoe_kernels.ops.coded_matmul import batched_matmul, block_scaled_matmul
 from qmoe_kernels.ops.gather_matmul import gather_matmul
 from qmoe_kernels.ops.grouped_matmul import grouped_matmul
+from qmoe_kernels.ops.masked_matmul import masked_matmul
 from qmoe_kernels.ops.matmul import matmul
 from qmoe_kernels.ops.quantize import dequantize, quantize_activations, quantize_affine
+from qmoe_kernels.protocol.groups import counted_rows
 from qmoe_kernels.protocol.operands import BLOCK_SCALED, FP8_GROUP
 from qmoe_kernels.protocol.options import Epilogue
 from qmoe_kernels.quantizers import quantize
@@ -67,6 +70,8 @@ def library_calls(device: torch.device) -> dict[str, Callable[[], Tensor]]:
         Sample("fp8-block").weight((2, 1024, 128), device),
     )
     offsets, ids = torch.tensor([0, 300, 500], device=device), torch.tensor([1, 0], device=device)
+    counts = torch.tensor([3, 150], device=device)
+    padded = torch.where(counted_rows(counts, 256)[..., None], x, torch.nan)
 
     def block_scaled(scheme: Scheme, rows: int) -> Callable[[], Tensor]:
         w = Sample(scheme.name).weight((128, 1024), device)
@@ -86,6 +91,10 @@ def library_calls(device: torch.device) -> dict[str, Callable[[], Tensor]]:
         "grouped_matmul": lambda: grouped_matmul(x.flatten(0, 1), affine, offsets, ids, epilogue=_CHECKERED),
         "grouped_matmul, float": lambda: grouped_matmul(x.flatten(0, 1), floats, offsets),
         "gather_matmul": lambda: gather_matmul(x[:, :4], affine, ids, ids),
+        "masked_matmul": lambda: masked_matmul(padded, affine, counts, epilogue=_CHECKERED),
+        "masked_matmul, gated": lambda: masked_matmul(
+            padded, blocks, counts, activation=SWIGLU, expected_rows=8
+        ),
         "vector-matrix": lambda: matmul(x[0, 0], tall, transpose=False, epilogue=_CHECKERED),
         "matrix-matrix, untransposed": lambda: matmul(x[0], tall, transpose=False),
         "batched_matmul": lambda: batched_matmul(x, blocks),

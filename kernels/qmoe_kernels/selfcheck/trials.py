@@ -13,9 +13,11 @@ from qmoe_kernels.activation import SWIGLU, Activation
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.embedding import embedding
 from qmoe_kernels.ops.fused_moe import fused_moe, is_fusable
+from qmoe_kernels.ops.masked_moe import masked_moe
 from qmoe_kernels.ops.matmul import matmul
 from qmoe_kernels.packed import PackedWeight, pack
 from qmoe_kernels.protocol.backend import get_backend
+from qmoe_kernels.protocol.groups import counted_rows
 from qmoe_kernels.protocol.operands import Experts
 from qmoe_kernels.quantizers import quantize
 from qmoe_kernels.selfcheck.bounds import REQUANTIZED_TOLERANCE, TOLERANCE, wrong_rows
@@ -23,6 +25,8 @@ from qmoe_kernels.shards import stack
 
 PROBES = 7
 _MOST_BYTES = 1 << 29
+_MASKED_ROWS = 67
+"""A few more than the tallest tile has."""
 
 Call = Callable[[], Tensor]
 
@@ -313,3 +317,45 @@ class MoeTrial(Trial):
         first, second = (None if bias is None else bias[kept] for bias in (self.gate_up_bias, self.down_bias))
         *gate_up, down = (_as_reference(part, kept) for part in self.weights)
         return replace(self, gate_up=gate_up, down=down, gate_up_bias=first, down_bias=second)
+
+
+@dataclass(eq=False)
+class MaskedMoeTrial(MoeTrial):
+    """`masked_moe`, with NaN in its padding. Here `tokens` are the rows that it expects for each expert."""
+
+    op = "masked_matmul"
+
+    @property
+    def problem(self) -> None:
+        return None
+
+    def token_counts(self) -> list[int]:
+        if not self.compiles:
+            return [PROBES]
+        from qmoe_kernels.triton.ops.matmuls import masked_row_counts
+
+        return masked_row_counts(self.weights, self.dtype)
+
+    def on_rows(self, rows: int, expected: int, seed: int, chosen: list[int]) -> Call:
+        """The chosen experts' results, row by row. The others have half as many rows."""
+        (experts, hidden, _), device = self.down.shape, self.down.device
+        counts = torch.full((experts,), rows // 2, dtype=torch.int32, device=device)
+        counts[chosen] = rows
+        probes = _repeated(random_values((PROBES, hidden), self.dtype, device, seed), rows + 1)
+        x = torch.where(counted_rows(counts, rows + 1)[..., None], probes, torch.nan)
+        layer = self.gate_up, self.down, self.gate_up_bias, self.down_bias, self.activation
+
+        def call() -> Tensor:
+            out = masked_moe(torch.empty_like(x), x, counts, expected, *layer)
+            return out[chosen, :rows].transpose(0, 1).flatten(0, 1)
+
+        return call
+
+    def probing(self, tokens: int, seed: int) -> Call:
+        return self.on_rows(min(self.most_tokens, _MASKED_ROWS), tokens, seed, self._chosen)
+
+    def batch(self, tokens: int) -> Call:
+        return self.probing(tokens, 0)
+
+    def reference(self, seed: int) -> Tensor:
+        return self._on_reference().on_rows(PROBES, PROBES, seed, [*range(len(self._chosen))])()

@@ -24,6 +24,7 @@ class Triton(Backend):
     project_groups = grouped_matmul = staticmethod(matmuls.grouped_matmul)
     fused_moe = staticmethod(moe.fused_moe)
     gather_matmul = staticmethod(matmuls.gather_matmul)
+    masked_matmul = staticmethod(matmuls.masked_matmul)
     coded_matmul = staticmethod(matmuls.coded_matmul)
     quantize_activations = staticmethod(inputs.quantize_activations)
     quantize_affine = staticmethod(affine.quantize_affine)

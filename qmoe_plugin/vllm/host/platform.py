@@ -64,6 +64,19 @@ class HostPlatform(CpuPlatform):
         return True
 
     @classmethod
+    def supports_eplb(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_and_update_eplb_config(cls, parallel_config: Any) -> None:
+        balancing = parallel_config.eplb_config
+        if balancing.communicator not in (None, "torch_gloo"):
+            raise unsupported(f"moving experts with {balancing.communicator}", "Leave it unset.")
+        # There is no device for a transfer to overlap with.
+        balancing.communicator, balancing.use_async = "torch_gloo", False
+        super().check_and_update_eplb_config(parallel_config)
+
+    @classmethod
     def get_current_memory_usage(cls, device: Any = None) -> float:
         return psutil.Process().memory_info().rss
 
@@ -159,6 +172,8 @@ class HostPlatform(CpuPlatform):
             parallel.distributed_executor_backend = "mp"
         if parallel.all2all_backend not in ("naive", "allgather_reducescatter"):
             raise unsupported(f"the all-to-all backend {parallel.all2all_backend}")
+        if parallel.enable_eplb:
+            compat.allow_balancing_on_cpu(vllm_config)
 
         ask_for_scheduler(vllm_config)
 

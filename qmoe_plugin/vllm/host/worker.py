@@ -26,6 +26,7 @@ from qmoe_plugin.vllm.loading.guard import WeightGuard
 from qmoe_plugin.vllm.loading.reloading import check_same_model
 
 from . import memory, ops
+from .balancing import BalancingRunner
 from .platform import logger
 from .replay import Replayer
 
@@ -75,7 +76,8 @@ class HostWorker(Worker):
             current_platform.dist_backend,
         )
         set_random_seed(self.model_config.seed)
-        self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
+        runner = BalancingRunner if self.parallel_config.enable_eplb else StandaloneCPUModelRunner
+        self.model_runner = runner(self.vllm_config, self.device)
 
     def load_model(self, **options: Any) -> None:
         with ExitStack() as hooks:

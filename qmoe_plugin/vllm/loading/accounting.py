@@ -69,13 +69,12 @@ def match_experts(
 def _check_experts(layer: Any, stored: StoredExperts) -> None:
     moe = layer.moe_config
     inward = moe.intermediate_size, moe.hidden_dim_unpadded
+    # Neither redundant experts nor a pruned model's novices are stored.
+    count = min(layer.global_num_experts, moe.num_logical_experts)
     for projection in stored.projections:
         shape = inward[::-1] if projection is stored.down else inward
-        if len(projection.weights) != layer.global_num_experts:
-            raise QmoeError(
-                f"{projection.name}: expected {layer.global_num_experts} experts, "
-                f"found {len(projection.weights)}"
-            )
+        if len(projection.weights) != count:
+            raise QmoeError(f"{projection.name}: expected {count} experts, found {len(projection.weights)}")
         for weight in projection.weights:
             if tuple(weight.shape) != shape:
                 raise QmoeError(

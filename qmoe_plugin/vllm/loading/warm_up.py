@@ -23,7 +23,7 @@ def _trials(layer: Any, dtype: torch.dtype) -> Iterator[Trial]:
         for each in (None,) if bias is None else (None, bias):
             yield from module.trials(getattr(layer, "out_dtype", None) or dtype, each, tunable)
     if isinstance(module, QuantExperts):
-        yield from module.trials(dtype, layer.top_k)
+        yield from layer.quant_method.trials(layer, dtype)
 
 
 def warm_up(model: Any, dtype: torch.dtype) -> None:

@@ -19,7 +19,7 @@ from qmoe_plugin.checkpoint.config import Config, without_quantization
 from qmoe_plugin.loading.builder import Builder
 from qmoe_plugin.vllm import compat, settings
 from qmoe_plugin.vllm.experts import QmoeMoEMethod, activation_of
-from qmoe_plugin.vllm.loading import accounting
+from qmoe_plugin.vllm.loading import accounting, balancing
 from qmoe_plugin.vllm.loading.drafts import AwaitingTarget
 from qmoe_plugin.vllm.loading.dummy import DUMMY, dummy_checkpoint, dummy_loading
 from qmoe_plugin.vllm.loading.guard import WeightGuard, on_every_rank
@@ -97,6 +97,7 @@ class ModelWeights:
     def _start(self, destinations: Destinations) -> None:
         """From here on, vLLM's reloads come to `reload`, and its own restoring is off."""
         self._write(destinations)
+        balancing.check_same_layout([*self.experts.values()], self.vllm_config)
         self._remember(destinations)
         # The target checks every token of a draft, whatever the draft's weights are.
         if not self.is_draft:
@@ -111,6 +112,7 @@ class ModelWeights:
         try:
             with set_current_vllm_config(self.vllm_config):
                 with self._undoing_on_failure(), on_every_rank():
+                    balancing.check_reloadable(self.vllm_config)
                     checkpoint = open_new()
                     check_same_model(without_quantization(self._config), checkpoint.float_config)
                     destinations = self._plan(checkpoint, self._load_weights)
@@ -168,6 +170,7 @@ class ModelWeights:
         else:
             sources = {slot.name: stored.name for slot in slots if (stored := slot.source(trace.matrices))}
             experts = accounting.match_experts(self.experts, checkpoint.experts, sources)
+        balancing.check_movable(experts, builder, self.vllm_config)
         # A draft model takes only its own part of the target's checkpoint.
         if self.model_config is self.vllm_config.model_config:
             unused = checkpoint.experts.keys() - {stored.name for _, stored in experts}
@@ -198,6 +201,7 @@ class ModelWeights:
                 members=None if places is None else (places >= 0).nonzero()[:, 0].tolist(),
                 rank=moe.tp_rank,
                 ranks=moe.tp_size,
+                placement=balancing.placement(self.model, layer),
             )
             install(layer, module, stored.name)
         self._finish()

@@ -124,6 +124,7 @@ def _quantize(
     x: tl.tuple,
     out: tl.tuple,
     ids: tl.tuple,
+    counts: tl.tuple,
     count: tl.tensor,
     matrices: tl.tensor,
     top_k: tl.tensor,
@@ -133,13 +134,19 @@ def _quantize(
 ) -> None:
     """Row i of `out` is row `i // top_k` of x, for the matrix `ids[i]`. The 5D layout's padding is zeroed.
 
-    The grid's columns take turns with the steps.
+    With `counts`, each matrix has an equal batch of the rows, and only its first few are quantized. The
+    grid's columns take turns with the steps.
     """
     await_inputs(X.target)
     written = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live, matrix = written < count, 0
     if ids is not None:
         matrix = tl.minimum(tl.maximum(load_integers(ids, written, live), 0), matrices - 1)
+    if counts is not None:
+        matrix = written // (count // matrices)
+        live = written % (count // matrices) < load_integers(counts, matrix, live)
+        if tl.max(live.to(tl.int32), 0) == 0:
+            return
     rows = prepare(x, written // top_k, written, live, matrix, X, Q)
     if Q.has_outer:
         tl.store(out.outer + written, rows.outer, live & (tl.program_id(1) == 0))
@@ -172,7 +179,14 @@ def _formats(scheme: Scheme, width: int, target: Target) -> tuple[OperandFormat,
     return plain_format(FLOAT, width, target, depth=_DEPTH), plain_format(scheme, width, target)
 
 
-def quantize(x: Input, scheme: Scheme, count: int, ids: Tensor | None = None, top_k: int = 1) -> Operand:
+def quantize(
+    x: Input,
+    scheme: Scheme,
+    count: int,
+    ids: Tensor | None = None,
+    top_k: int = 1,
+    counts: Tensor | None = None,
+) -> Operand:
     """`count` rows of codes, with their block scales and outer scales as far as the scheme has them."""
     source, width = x.rows.codes, x.rows.width
     device = source.device
@@ -190,7 +204,8 @@ def quantize(x: Input, scheme: Scheme, count: int, ids: Tensor | None = None, to
     )
     blocks, matrices = cdiv(covered, _ROWS), 1 if x.static is None else x.static.numel()
     grid = blocks, min(cdiv(width, _DEPTH), cdiv(2 * given.target.processors, blocks))
-    launch(_quantize, grid, device, x, out, numbers(ids), count, matrices, top_k, given, wanted, _ROWS)
+    route, matrices = (numbers(ids), numbers(counts)), matrices if counts is None else len(counts)
+    launch(_quantize, grid, device, x, out, *route, count, matrices, top_k, given, wanted, _ROWS)
     return out
 
 

@@ -13,7 +13,7 @@ from qmoe_kernels.triton.launching.target import Parameters, Target
 from qmoe_kernels.triton.layouts.operands import OperandFormat
 from qmoe_kernels.triton.loop import inputs
 from qmoe_kernels.triton.loop.gates import Gate, activate
-from qmoe_kernels.triton.loop.schedulers import NO_ROWS, used_slots
+from qmoe_kernels.triton.loop.schedulers import NO_ROWS, counted_slots, masked, used_slots
 from qmoe_kernels.triton.primitives.intrinsics import await_inputs, convert, prefetch, uniform
 
 SLOTS_TOGETHER = tl.constexpr(8)
@@ -76,6 +76,11 @@ class Plan(Parameters):
     def coded(self) -> OperandFormat:
         """The format in which activations reach the tensor cores."""
         return self.quantize or self.x
+
+    @property
+    def is_masked(self) -> bool:
+        """Its worst case has far more slots than are used, so each block takes the used ones in turn."""
+        return self.schedule is masked
 
     @property
     def gated(self) -> bool:
@@ -233,12 +238,17 @@ def product(
     tiles = tl.cdiv(out.width, P.columns)
     if not P.early:
         await_inputs(P.target)
-    if P.persistent:
-        if route is not None:
+    if P.persistent or P.is_masked:
+        if P.is_masked:
+            slots = counted_slots(route, count, groups, P)
+        elif route is not None:
             slots = used_slots(route)
         # Flattened, the loops load the start of a tile while they finish the one before. Decoding
         # leaves no registers for that.
-        for block in tl.range(tl.program_id(0), slots * tiles, tl.num_programs(0), flatten=P.native):
+        FLAT: tl.constexpr = P.persistent and P.native
+        for block in tl.range(
+            tl.program_id(0), slots * tiles, tl.num_programs(0), flatten=FLAT, disable_licm=P.is_masked
+        ):
             slot, index = _place(block, slots, tiles, P)
             matrix, source, written, live = P.schedule(route, slot, False, count, groups, P)
             tile = Tile(matrix.to(tl.int64), index, out.width, _channels(index, out.width, P), copier)

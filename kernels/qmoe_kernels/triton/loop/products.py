@@ -30,6 +30,9 @@ def run(
         # Two blocks of four warps share a processor.
         blocks = min(blocks, plan.target.processors * 8 // plan.warps)
         copier = copies.descriptor(w, out.width, plan)
+    elif plan.is_masked:
+        # More than fit at once, so that a processor that finishes early takes another.
+        blocks = min(blocks, 8 * plan.target.processors)
     arguments = (x, w, copier, out, route, count, groups, slots, plan)
     launch(
         product,
@@ -55,13 +58,14 @@ def read_input(
     ids: Tensor | None = None,
     top_k: int = 1,
     shares: Tensor | None = None,
+    counts: Tensor | None = None,
 ) -> Input:
-    """x, quantized first if `coded`: then once for each of `ids`, if those are given."""
+    """x, quantized first if `coded`: then once for each of `ids`, if given, and only as far as `counts`."""
     spec = weight.spec
     source = inputs.float_input(x, weight.input_scale if spec.quantize_activations else None, shares)
     if not coded or spec.input_scheme is None:
         return source
-    return Input(inputs.quantize(source, spec.input_scheme, x.shape[0] * top_k, ids, top_k))
+    return Input(inputs.quantize(source, spec.input_scheme, x.shape[0] * top_k, ids, top_k, counts))
 
 
 def most_slots(rows: int, groups: int, height: int) -> int:

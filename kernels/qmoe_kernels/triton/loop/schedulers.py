@@ -60,19 +60,30 @@ class Groups(NamedTuple):
 
 
 @device_function
+def between_offsets(offsets: tl.tuple, z: tl.tensor, rows: tl.tensor, groups: tl.tensor) -> tuple:
+    """The rows before the first offset and after the last count as groups -1 and `groups`."""
+    starts = tl.maximum(load_integers(offsets, z, (z >= 0) & (z <= groups)), 0)
+    stops = tl.minimum(load_integers(offsets, z + 1, z < groups), rows)
+    return starts, tl.where(z == groups, rows, stops)
+
+
+@device_function
 def find_group(
-    offsets: tl.tuple, slot: tl.tensor, rows: tl.tensor, groups: tl.tensor, HEIGHT: tl.constexpr
+    source: tl.tuple,
+    slot: tl.tensor,
+    rows: tl.tensor,
+    groups: tl.tensor,
+    HEIGHT: tl.constexpr,
+    BOUNDS: tl.constexpr,
 ) -> tuple:
     """A slot's group, its first row, the group's end, and how many slots have rows.
 
-    The rows before the first offset and after the last count as groups -1 and `groups`.
+    `BOUNDS` reads from `source` where groups start and stop.
     """
     tile, group, start, stop = slot, slot * 0, slot * 0, slot * 0
     for base in range(-1, groups + 1, GROUPS_AT_ONCE):
         z = base + tl.arange(0, GROUPS_AT_ONCE)
-        starts = tl.maximum(load_integers(offsets, z, (z >= 0) & (z <= groups)), 0)
-        stops = tl.minimum(load_integers(offsets, z + 1, z < groups), rows)
-        stops = tl.where(z == groups, rows, stops)
+        starts, stops = BOUNDS(source, z, rows, groups)
         tiles = (tl.maximum(stops - starts, 0) + HEIGHT - 1) // HEIGHT
         within = tile - (tl.cumsum(tiles, 0) - tiles)
         mine = (within >= 0) & (within < tiles)
@@ -87,11 +98,34 @@ def find_group(
 def grouped(
     route: tl.tuple, slot: tl.tensor, first: tl.tensor, rows: tl.tensor, groups: tl.tensor, P: tl.constexpr
 ) -> tuple:
-    group, start, stop, used = find_group(route.offsets, slot, rows, groups, P.rows)
+    group, start, stop, used = find_group(route.offsets, slot, rows, groups, P.rows, between_offsets)
     matrix = group if route.ids is None else load_integers(route.ids, group, (group >= 0) & (group < groups))
     here = start + tl.arange(0, P.rows)
     found = (matrix >= 0) & (matrix < route.matrices) & (group < groups)
     return tl.where(slot < used, tl.where(found, matrix, -1), NO_ROWS), here, here, here < stop
+
+
+@device_function
+def _within_counts(counts: tl.tuple, z: tl.tensor, rows: tl.tensor, groups: tl.tensor) -> tuple:
+    inside = (z >= 0) & (z < groups)
+    starts = tl.where(inside, z, 0) * rows
+    return starts, starts + tl.minimum(load_integers(counts, z, inside), rows)
+
+
+@device_function
+def counted_slots(counts: tl.tuple, rows: tl.tensor, groups: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """How many of `masked`'s slots have rows. They come first."""
+    return find_group(counts, rows * 0, rows, groups, P.rows, _within_counts)[3]
+
+
+@device_function
+def masked(
+    route: tl.tuple, slot: tl.tensor, first: tl.tensor, rows: tl.tensor, groups: tl.tensor, P: tl.constexpr
+) -> tuple:
+    """Each matrix has a batch of `rows` rows. The route counts those that exist; no other is written."""
+    matrix, start, stop, _ = find_group(route, slot, rows, groups, P.rows, _within_counts)
+    here = start + tl.arange(0, P.rows)
+    return matrix, here, here, here < stop
 
 
 class Pairs(NamedTuple):

@@ -6,16 +6,18 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from qmoe_kernels.activation import Activation
 from qmoe_kernels.packed import PackedWeight, WeightSpec
 from qmoe_kernels.protocol.groups import expert_of_rows
-from qmoe_kernels.protocol.operands import Coded
+from qmoe_kernels.protocol.operands import Coded, Masked
 from qmoe_kernels.protocol.options import DEFAULTS, CallOptions, is_batch_invariant
 from qmoe_kernels.schemes import Scheme
-from qmoe_kernels.triton.launching.launch import cdiv, target_of
+from qmoe_kernels.triton.launching.launch import aligned, cdiv, target_of
 from qmoe_kernels.triton.launching.target import Target
 from qmoe_kernels.triton.layouts.packing import operand, plain_operand
 from qmoe_kernels.triton.loop import schedulers
 from qmoe_kernels.triton.loop.inputs import Input, float_input
+from qmoe_kernels.triton.loop.kernel import Output
 from qmoe_kernels.triton.loop.plans import Tiling, make_plan
 from qmoe_kernels.triton.loop.products import most_slots, output, read_input, run
 from qmoe_kernels.triton.ops.linear import coded_problem
@@ -23,6 +25,9 @@ from qmoe_kernels.triton.passes import ranges
 from qmoe_kernels.triton.primitives.numbers import numbers
 from qmoe_kernels.triton.tuning.tiling import Work, choose_tiling, invariant_tiling
 from qmoe_kernels.triton.vendor import ruled
+
+_MOST_EXPECTED = 96
+"""More rows for each expert would get tiles of 128, which leave no registers for a loop over tiles."""
 
 _remembered_tiling = functools.lru_cache(4096)(choose_tiling)
 
@@ -97,6 +102,41 @@ def gather_matmul(
     slots = len(left) * cdiv(rows, plan.rows)
     run(plan, source, operand(weight), out, route, slots, rows, batches, options.dependent_launch)
     return out.data
+
+
+def _masked_tiling(spec: WeightSpec, dtype: torch.dtype, target: Target, expected: int) -> Tiling:
+    return _tiling(Work(spec, dtype, target, min(expected, _MOST_EXPECTED), spec.shape[0]))
+
+
+def masked_row_counts(weights: Sequence[PackedWeight], dtype: torch.dtype) -> list[int]:
+    """The least number of expected rows that reaches each set of variants."""
+    target = target_of(weights[0].device)
+
+    def variants(expected: int) -> Hashable:
+        return tuple(_masked_tiling(weight.spec, dtype, target, expected) for weight in weights)
+
+    return sorted({variants(expected): expected for expected in range(_MOST_EXPECTED, 0, -1)}.values())
+
+
+def masked_matmul(
+    out: Tensor,
+    batches: Masked,
+    weight: PackedWeight,
+    bias: Tensor | None,
+    activation: Activation | None,
+    options: CallOptions,
+) -> None:
+    x, counts, expected = batches
+    spec, (experts, rows, _), target = weight.spec, x.shape, target_of(x.device)
+    ranges.check_counts(counts, rows)
+    tiling = _masked_tiling(spec, x.dtype, target, expected)
+    plan = make_plan(spec, x.dtype, target, tiling, schedulers.masked, False, activation, options.epilogue)
+    source = read_input(x.flatten(0, 1), weight, tiling.coded, counts=counts)
+    dense = Output(aligned(out), out.shape[2], None if bias is None else aligned(bias))
+    route, slots = numbers(counts), experts * cdiv(rows, plan.rows)
+    run(plan, source, operand(weight), dense, route, slots, rows, experts, options.dependent_launch)
+    if dense.data is not out:
+        out.copy_(dense.data)
 
 
 def coded_matmul(

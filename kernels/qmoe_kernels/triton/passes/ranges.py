@@ -19,6 +19,7 @@ def _check(
     source: tl.tuple,
     count: tl.tensor,
     largest: tl.tensor,
+    LEAST: tl.constexpr,
     RISING: tl.constexpr,
     FAULT: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -26,22 +27,26 @@ def _check(
 ) -> None:
     await_inputs(TARGET)
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    least = tl.maximum(load_integers(source, at - 1, (at > 0) & (at < count)), 0) if RISING else -1
+    least = tl.maximum(load_integers(source, at - 1, (at > 0) & (at < count)), LEAST) if RISING else LEAST
     load_checked(source, at, at < count, least, largest, FAULT)
 
 
-def _require(values: Tensor, largest: int, rising: bool, fault: str) -> None:
-    arguments = numbers(values), len(values), largest, rising, fault, _BLOCK, target_of(values.device)
+def _require(values: Tensor, least: int, largest: int, rising: bool, fault: str) -> None:
+    arguments = numbers(values), len(values), largest, least, rising, fault, _BLOCK, target_of(values.device)
     launch(_check, (cdiv(len(values), _BLOCK),), values.device, *arguments, sanitize_overflow=False)
 
 
 def check_experts(ids: Tensor, experts: int) -> None:
-    _require(ids, experts, False, "an expert id is out of range")
+    _require(ids, -1, experts, False, "an expert id is out of range")
 
 
 def check_batches(ids: Tensor, batches: int) -> None:
-    _require(ids, batches - 1, False, "a left index is out of range")
+    _require(ids, -1, batches - 1, False, "a left index is out of range")
 
 
 def check_offsets(offsets: Tensor, rows: int) -> None:
-    _require(offsets, rows, True, "offsets are out of order or out of range")
+    _require(offsets, 0, rows, True, "offsets are out of order or out of range")
+
+
+def check_counts(counts: Tensor, rows: int) -> None:
+    _require(counts, 0, rows, False, "a count is out of range")

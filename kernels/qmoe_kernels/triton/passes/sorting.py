@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from qmoe_kernels.triton.launching.launch import cdiv, launch, target_of
-from qmoe_kernels.triton.loop.schedulers import NO_ROWS, Pairs, find_group, note_slot
+from qmoe_kernels.triton.loop.schedulers import NO_ROWS, Pairs, between_offsets, find_group, note_slot
 from qmoe_kernels.triton.primitives.intrinsics import await_inputs
 from qmoe_kernels.triton.primitives.numbers import load_integers, numbers
 
@@ -48,7 +48,7 @@ def _list_slots(
     """Each block notes one slot."""
     await_inputs(TARGET)
     slot, routed = tl.program_id(0), load_integers(offsets, route.matrices, True)
-    expert, start, stop, used = find_group(offsets, slot, routed, route.matrices, ROWS)
+    expert, start, stop, used = find_group(offsets, slot, routed, route.matrices, ROWS, between_offsets)
     here = start + tl.arange(0, ROWS)
     note_slot(
         route, slot, tl.where(slot < used, expert, NO_ROWS), tl.load(order + here, here < stop, -1), True
