@@ -22,11 +22,15 @@ def check_config(model: str) -> None:
         read_config(Path(model))
 
 
-def _name_mixtrals_experts(hf_config: Any) -> None:
-    """From Mistral's `params.json`, vLLM chooses its Mixtral but leaves out the keys that this reads."""
-    if isinstance(moe := getattr(hf_config, "moe", None), dict) and "num_experts" in moe:
-        hf_config.num_local_experts = moe["num_experts"]
-        hf_config.num_experts_per_tok = moe.get("num_experts_per_tok")
+def _count_mixtrals_experts(vllm_config: Any) -> None:
+    """From Mistral's `params.json`, vLLM chooses its Mixtral but leaves out the keys that count experts."""
+    model = vllm_config.model_config
+    moe = getattr(model.hf_text_config, "moe", None)
+    if isinstance(moe, dict) and "num_experts" in moe and not model.is_moe:
+        model.hf_text_config.num_local_experts = moe["num_experts"]
+        model.hf_text_config.num_experts_per_tok = moe.get("num_experts_per_tok")
+        model.model_arch_config = model.get_model_arch_config()
+        vllm_config.parallel_config.is_moe_model = True
 
 
 class QmoeConfig(QuantizationConfig):
@@ -79,8 +83,8 @@ class QmoeConfig(QuantizationConfig):
         from qmoe_plugin.vllm.board import ask_for_scheduler, calling
 
         check_config(model_name)
-        _name_mixtrals_experts(hf_config)
         if (vllm_config := calling(VllmConfig)) is not None:
+            _count_mixtrals_experts(vllm_config)
             ask_for_scheduler(vllm_config)
 
     def get_linear_format(self, prefix: str) -> str:
