@@ -48,7 +48,8 @@ def named_recipe(quantization: str, options: ServingOptions) -> str | None:
 def choose_schemes(checkpoint: Checkpoint, model_config: Any, vllm_config: Any) -> dict[str, Scheme]:
     """What to quantize each float matrix to. A recipe's patterns are for the target's checkpoint only."""
     recipe = named_recipe(model_config.quantization, read_options(vllm_config))
-    is_apart = model_config.model != vllm_config.model_config.model
+    target = getattr(vllm_config.speculative_config, "target_model_config", None) or vllm_config.model_config
+    is_apart = model_config.runner_type == "draft" and model_config.model != target.model
     if not checkpoint.is_quantized:
         rules = load_recipe(recipe or DEFAULT_RECIPE)
         return (replace(rules, modules={}) if is_apart else rules).resolve(checkpoint.modules())

@@ -81,7 +81,7 @@ def dummy_checkpoint(
         )
 
     def stack(layer: Any, role: str, shape: tuple[int, int]) -> StoredProjection:
-        name, count = f"{layer.layer_name}.{role}_proj", layer.global_num_experts
+        name, count = f"{layer.layer_name}.{role}_proj", layer.moe_config.num_logical_experts
         size = count, shape[0]
         bias = DerivedTensor(f"{name}.bias", size, like.dtype, lambda: torch.zeros(size, dtype=like.dtype))
         weights = [_random(name, shape, routed, activations, like)] * count

@@ -186,7 +186,7 @@ class ModelWeights:
         for slot in self.slots:
             if slot.writes:
                 slot.make_room(matrices, builder)
-            elif slot.name not in self._formats:
+            elif not self._formats:
                 slot.leave_empty(AwaitingTarget(slot.name))
         # Largest first: a float embedding is read while little else is in memory.
         for slot in sorted(self.slots, key=lambda slot: -slot.parameter.numel()):
