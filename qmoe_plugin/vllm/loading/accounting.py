@@ -109,7 +109,7 @@ def check_nothing_missing(
 
     for slot in slots:
         if gap := slot.missing_rows():
-            rows = "" if len(gap) == len(slot.parameter) else f"rows {gap.start} to {gap.stop - 1} of "
+            rows = "" if len(gap) == slot.height else f"rows {gap.start} to {gap.stop - 1} of "
             refuse(f"{slot.name}.weight", slot.name, rows)
     for name, parameter in plain_parameters(model).items():
         if name not in built or isinstance(parameter, KVCacheScaleParameter) or name.endswith(_OPTIONAL):

@@ -58,7 +58,8 @@ class QmoeLoader(model_loader.DefaultModelLoader):
             drafts.disown_copies(model, self._target_tables, tables)
         self._target_tables.clear()
         if not is_draft and vllm_config.speculative_config is not None:
-            self._target_tables.update({drafts.flag_of(layer): stored for layer, stored in tables.items()})
+            for layer, stored in tables.items():
+                self._target_tables.setdefault(drafts.flag_of(layer), stored)
         return model
 
     def _follows_target(self, draft: Any, target: Any) -> bool:

@@ -68,6 +68,11 @@ class Slot:
         """Whether it is a token embedding or an output head."""
         return isinstance(self.layers[0], VocabParallelEmbedding)
 
+    @property
+    def height(self) -> int:
+        """Without the rows that pad a vocabulary, which are never read."""
+        return self.layers[0].shard_indices.num_org_elements if self.is_table else len(self.parameter)
+
     def open(self) -> None:
         self.writes = []
         for layer in self.layers:
@@ -91,10 +96,10 @@ class Slot:
 
     def missing_rows(self) -> range | None:
         """The first run of rows that nothing was written to."""
-        height, width = self.parameter.shape
+        height, width = self.height, self.parameter.shape[1]
         reached = 0
         for run in sorted((write.rows(width) for write in self.writes), key=lambda run: run.start):
-            if run.start > reached:
+            if run.start > reached and reached < height:
                 return range(reached, run.start)
             reached = max(reached, run.stop)
         return range(reached, height) if reached < height else None
@@ -133,25 +138,28 @@ class Slot:
         return [] if all(builder.scheme_of(excerpt.stored).is_float for excerpt in excerpts) else excerpts
 
     def _excerpts(self, matrices: Matrices) -> list[Excerpt] | None:
-        height, width = self.parameter.shape
+        """None unless the model only copied whole rows here, and an embedding's all from one matrix."""
+        width = self.parameter.shape[1]
         found: list[Excerpt] = []
-        for _, write in sorted({write.rows(width).start: write for write in self.writes}.items()):
+        for start, write in sorted({write.rows(width).start: write for write in self.writes}.items()):
+            if start >= self.height:
+                break
             source = write.args[0] if write.func is torch.ops.aten.copy_.default else None
-            if isinstance(source, Placeholder) and source.shape == write.target.shape:
-                if write.target.stride() != (width, 1) or source.shape[1] != width:
-                    return None
-                if (excerpts := matrices.excerpts(source)) is None:
-                    return None
-                found += excerpts
-            elif found and self.is_table:
-                # Padding of the vocabulary is never read, so any row will do.
-                last = found.pop()
-                found.append(
-                    replace(last, rows=torch.cat([last.rows, last.rows[-1:].expand(len(write.target))]))
-                )
-            else:
+            if not isinstance(source, Placeholder) or source.shape != write.target.shape:
                 return None
-        return found if sum(len(excerpt.rows) for excerpt in found) == height else None
+            if write.target.stride() != (width, 1) or source.shape[1] != width:
+                return None
+            if (excerpts := matrices.excerpts(source)) is None:
+                return None
+            found += excerpts
+        rows = sum(len(excerpt.rows) for excerpt in found)
+        if not found or rows < self.height or rows > len(self.parameter):
+            return None
+        if len(found) > 1 and any(map(_is_embedding, self.layers)):
+            return None
+        # Any row will do as padding.
+        padding = found[-1].rows[-1:].expand(len(self.parameter) - rows)
+        return [*found[:-1], replace(found[-1], rows=torch.cat([found[-1].rows, padding]))]
 
     def _fill_quantized(self, parts: list[QuantizedTensor], builder: Builder) -> None:
         table = None

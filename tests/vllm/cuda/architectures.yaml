@@ -183,7 +183,7 @@ architectures:
     like: DeepseekV3ForCausalLM
     text: {topk_method: greedy, scoring_func: softmax}
   MistralLarge4:
-    text: {kv_source_layers: [0, 1], rope_parameters: {rope_type: default}, q_lora_rank: null}
+    text: {indexer_norm_eps: 1.0e-06, kv_source_layers: [0, 1], rope_parameters: {rope_type: default}, q_lora_rank: null}
     model_type: mistral_large4_text
   NemotronHPuzzle:
     like: NemotronHForCausalLM

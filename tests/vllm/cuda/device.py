@@ -165,4 +165,5 @@ def _install_platform():
     # vLLM's stand-ins for streams, events and pinned memory.
     import vllm.v1.worker.cpu.shm
 
+    torch.cuda.Stream.cuda_stream = 0
     PretendedPlatform.import_kernels()

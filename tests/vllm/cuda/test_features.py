@@ -151,6 +151,19 @@ def test_reloading_a_draft_leaves_the_targets_head(on_gpu, changed):
     assert error < 0.02 and same_head
 
 
+def with_split_table(tensors):
+    """As LongCat stores its n-gram embedding. vLLM joins the parts, and leaves the padding unwritten."""
+    name = "model.ngram_embeddings.oe_embedder.weight"
+    table = tensors.pop(name)
+    parts = table.split([len(table) // 2 - 1, len(table) // 2 + 1])
+    return tensors | {name.replace("oe_embedder", f"embedders.{n}"): part for n, part in enumerate(parts)}
+
+
+@pytest.mark.slow
+def test_an_embedding_from_several_tensors(on_gpu, changed):
+    assert same_weights_as_stock(on_gpu, changed("LongcatFlashNgramForCausalLM", with_split_table))
+
+
 SCALES = {"k": [0.25, 0.5, 1.0, 2.0], "v": [3.0, 4.0, 5.0, 6.0]}
 
 

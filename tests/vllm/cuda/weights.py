@@ -32,6 +32,8 @@ def sketches(runner):
                 weights |= {name: bias for name, bias in biases.items() if bias is not None}
             elif ours is not None:
                 weights["weight"] = ours.dequantize()
+            if "weight" in weights and hasattr(module, "org_vocab_size"):
+                weights["weight"] = weights["weight"][: module.org_vocab_size]
             if getattr(getattr(module, "activation", None), "value", None) == "swigluoai" and ours is None:
                 # vLLM keeps the gate's and up's rows in turns.
                 weights = {
