@@ -142,9 +142,9 @@ class FloatCopy(dict[str, Any]):
 
     def alive(self) -> Tensor | None:
         """The copy, if the model has read it and anything still uses its memory."""
-        if (storage := self._storage and self._storage()) is None:
+        if self._storage is None or (storage := self._storage()) is None:
             return None
-        return torch.empty(0, dtype=self._like.dtype, device=self._device).set_(storage, 0, self._like.shape)
+        return self._like.new_empty(0, device=self._device).set_(storage).view(self._like.shape)
 
     def refresh(self) -> None:
         """After new weights were installed, and before the model's hooks see them."""

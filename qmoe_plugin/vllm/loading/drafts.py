@@ -51,7 +51,7 @@ def disown_copies(
 
     `tables` are the target's, by the flag that keeps a draft's own. `own` are the draft's, if qmoe read them.
     """
-    layers = {
+    layers: dict[str, Any] = {
         "has_own_lm_head": getattr(draft, "lm_head", None),
         "has_own_embed_tokens": getattr(getattr(draft, "model", None), "embed_tokens", None),
     }

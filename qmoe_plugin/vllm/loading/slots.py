@@ -226,7 +226,7 @@ def same_view(view: Tensor, whole: Tensor) -> Tensor:
 
 
 def slots_in(model: nn.Module) -> list[Slot]:
-    return list(dict.fromkeys(m.weight_slot for m in model.modules() if "weight_slot" in vars(m)))
+    return list(dict.fromkeys(filter(None, (vars(layer).get("weight_slot") for layer in model.modules()))))
 
 
 def make_slots(model: nn.Module, float_head: bool) -> list[Slot]:

@@ -168,7 +168,7 @@ class ModelWeights:
         if checkpoint.dialect == DUMMY:
             experts = [(layer, checkpoint.experts[layer.layer_name]) for layer in self.experts.values()]
         else:
-            sources = {slot.name: stored.name for slot in slots if (stored := slot.source(trace.matrices))}
+            sources = {slot.name: found.name for slot in slots if (found := slot.source(trace.matrices))}
             experts = accounting.match_experts(self.experts, checkpoint.experts, sources)
         balancing.check_movable(experts, builder, self.vllm_config)
         # A draft model takes only its own part of the target's checkpoint.
