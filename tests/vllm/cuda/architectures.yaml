@@ -183,7 +183,9 @@ architectures:
     like: DeepseekV3ForCausalLM
     text: {topk_method: greedy, scoring_func: softmax}
   MistralLarge4:
-    text: {indexer_norm_eps: 1.0e-06, kv_source_layers: [0, 1], rope_parameters: {rope_type: default}, q_lora_rank: null}
+    text: {scoring_func: softmax, topk_method: null, norm_topk_prob: true,
+      indexer_norm_eps: 1.0e-06, indexer_ssmax_scaling: false,
+       kv_source_layers: [0, 1], rope_parameters: {rope_type: default}, q_lora_rank: null}
     model_type: mistral_large4_text
   NemotronHPuzzle:
     like: NemotronHForCausalLM
@@ -205,6 +207,7 @@ architectures:
     text: {moe_num_experts: 8, moe_top_k: 2, need_fp32_gate: true, norm_expert_weight: true, num_attention_groups: 4,
         use_moe_router_bias: true}
   Step5ForCausalLM:
-    text: {sparse_config: {enabled: true}, head_dim: 128, num_attention_groups: 4, num_attention_heads: 16}
+    text: {sparse_config: {enabled: true}, use_head_wise_attn_gate: true,
+       head_dim: 192, num_attention_groups: 4, num_attention_heads: 16}
   Zaya:
     text: {num_experts_per_tok: 1}

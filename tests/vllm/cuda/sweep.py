@@ -20,7 +20,7 @@ from tests.vllm.cuda.worker import STOCK, start
 
 VARIANTS = {"sm80": {"sm": 80}, "sm100": {"sm": 100}, "compiled": {"compiled": True}}
 """Beside the first run, which is eager and on sm90."""
-PASSES, STOCK_FAILS, DENSE = "yes", "stock fails", "dense"
+PASSES, STOCK_FAILS, DENSE, NEVER_COMPILED = "yes", "stock fails", "dense", "vLLM does not"
 
 
 @dataclass
@@ -65,12 +65,19 @@ def compare(folder, control, **flags):
     return f"other weights than stock's in {', '.join(wrong)}" if wrong else PASSES
 
 
+def _graphs_traced(runner):
+    from vllm.compilation.counter import compilation_counter
+
+    return compilation_counter.num_graphs_seen
+
+
 def _variant(folder, **flags):
     """The control is needed only to explain a failure."""
     try:
-        return forked(start, folder, **flags) or PASSES
+        graphs = forked(start, folder, _graphs_traced, **flags)
     except Failure:
         return compare(folder, folder, **flags)
+    return NEVER_COMPILED if flags.get("compiled") and not graphs else PASSES
 
 
 def try_architecture(architecture, variants=()):

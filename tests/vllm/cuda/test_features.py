@@ -18,6 +18,7 @@ from tests.vllm.cuda.sweep import PASSES, compare
 from tests.vllm.cuda.worker import start
 
 pytestmark = pytest.mark.engine
+slow = pytest.mark.slow
 QWEN, DEEPSEEK = "Qwen3MoeForCausalLM", "DeepseekV3ForCausalLM"
 
 
@@ -97,7 +98,7 @@ def same_weights_as_stock(on_gpu, folder, **flags):
     return on_gpu(compare, folder, folder, **flags) == PASSES
 
 
-@pytest.mark.parametrize("tables", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tables", [False, pytest.param(True, marks=slow)])
 def test_mtp_keeps_no_head_of_its_own(on_gpu, changed, tables):
     folder = changed(DEEPSEEK, partial(with_mtp, tables), num_nextn_predict_layers=1)
     speculation = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
@@ -105,7 +106,10 @@ def test_mtp_keeps_no_head_of_its_own(on_gpu, changed, tables):
     assert same_weights_as_stock(on_gpu, folder, **speculation)
 
 
-@pytest.mark.parametrize(("head", "tables"), [(None, 2), ("the target's", 2), ("its own", 3)])
+@pytest.mark.parametrize(
+    ("head", "tables"),
+    [pytest.param(None, 2, marks=slow), ("the target's", 2), pytest.param("its own", 3, marks=slow)],
+)
 def test_eagle_keeps_only_a_head_that_differs(on_gpu, small, changed, head, tables):
     draft = changed(DEEPSEEK, partial(as_eagle, head), num_hidden_layers=1, first_k_dense_replace=0)
     speculation = {
@@ -115,6 +119,7 @@ def test_eagle_keeps_only_a_head_that_differs(on_gpu, small, changed, head, tabl
     assert head != "its own" or same_weights_as_stock(on_gpu, small(DEEPSEEK), **speculation)
 
 
+@slow
 def test_a_dense_draft_that_vllm_loads_drops_its_copies(on_gpu, small, changed):
     draft = changed(QWEN, as_dense_eagle)
     sizes = dict(
@@ -127,6 +132,7 @@ def test_a_dense_draft_that_vllm_loads_drops_its_copies(on_gpu, small, changed):
     assert on_gpu(start, small(QWEN), tables_and_experts, speculative_config=speculation) == (2, 0)
 
 
+@slow
 def test_a_whole_model_as_a_draft_keeps_its_tables(on_gpu, small, changed):
     speculation = {"method": "draft_model", "num_speculative_tokens": 2, "model": str(changed(QWEN))}
     speculation["quantization"] = "qmoe-int4-g64"
@@ -159,7 +165,7 @@ def with_split_table(tensors):
     return tensors | {name.replace("oe_embedder", f"embedders.{n}"): part for n, part in enumerate(parts)}
 
 
-@pytest.mark.slow
+@slow
 def test_an_embedding_from_several_tensors(on_gpu, changed):
     assert same_weights_as_stock(on_gpu, changed("LongcatFlashNgramForCausalLM", with_split_table))
 
@@ -177,7 +183,7 @@ def kv_scales(runner):
     return attention.kv_cache_dtype, {"k": attention._k_scale.tolist(), "v": attention._v_scale.tolist()}
 
 
-@pytest.mark.parametrize("declared", [True, False])
+@pytest.mark.parametrize("declared", [True, pytest.param(False, marks=slow)])
 def test_kv_scales_for_each_head(on_gpu, changed, declared):
     scheme = {"num_bits": 8, "type": "float", "strategy": "attn_head", "symmetric": True, "dynamic": False}
     settings = ct_settings("float-quantized", ct_group(CT_FP8_CHANNEL)) | {"kv_cache_scheme": scheme}
@@ -190,7 +196,7 @@ def logits_of(hidden, runner):
     return runner.model.compute_logits(torch.tensor(hidden).bfloat16()).numpy()
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [pytest.param(False, marks=slow), True])
 def test_a_float32_head(on_gpu, changed, tied):
     folder = changed(
         QWEN,
@@ -216,10 +222,10 @@ def schemes(runner):
     [
         (None, "qmoe-nvfp4", [{"nvfp4"}] * 2),
         ("fp8-block", "qmoe", [{"fp8-block"}] * 2),
-        ("mxfp4", "qmoe", [set(), {"mxfp4"}]),
-        pytest.param("awq", "qmoe", [{"int4-g64-zp"}] * 2, marks=pytest.mark.slow),
-        pytest.param("ct-nvfp4", "qmoe", [{"nvfp4"}] * 2, marks=pytest.mark.slow),
-        pytest.param("mlx", "qmoe", [{"int4-g64"}] * 2, marks=pytest.mark.slow),
+        pytest.param("mxfp4", "qmoe", [set(), {"mxfp4"}], marks=slow),
+        pytest.param("awq", "qmoe", [{"int4-g64-zp"}] * 2, marks=slow),
+        pytest.param("ct-nvfp4", "qmoe", [{"nvfp4"}] * 2, marks=slow),
+        pytest.param("mlx", "qmoe", [{"int4-g64"}] * 2, marks=slow),
     ],
 )
 def test_dummy_weights_need_only_a_config(on_gpu, changed, dialect, quantization, expected):
@@ -233,6 +239,7 @@ def real_after_dummy(folder, runner):
     return runner.model.lm_head.quantized.dequantize().numpy()
 
 
+@slow
 def test_real_weights_can_replace_dummy_ones(on_gpu, small):
     found = on_gpu(start, small(QWEN), partial(real_after_dummy, small(QWEN)), load_format="dummy")
     expected = load_file(small(QWEN) / "model.safetensors")["lm_head.weight"].float()
