@@ -43,7 +43,7 @@ def with_halved_rotary(weights: dict[str, StoredWeight], config: Config) -> dict
     for name, weight in weights.items() if "kv_lora_rank" not in config else ():
         if match := re.fullmatch(r"model\.layers\.\d+\.self_attn\.([qk])_proj", name):
             key = "num_attention_heads" if match[1] == "q" else "num_key_value_heads"
-            check_count(f"`{key}`", heads := config.get(key), 1, MAX_SIZE)
+            check_count(f"`{key}`", heads := config.get(key, 0), 1, MAX_SIZE)
             if (rows := weight.shape[0]) % (2 * int(heads)):
                 raise QmoeError(f"{name} has {rows} rows, which are not {heads} heads of an even size")
             order = torch.arange(rows, device="cpu").view(int(heads), -1, 2).mT.flatten()

@@ -155,7 +155,7 @@ def _is_called_linear(name: str, module: nn.Module) -> bool:
 
 def _make(name: str, old: nn.Module, stored: StoredWeight, layers: Layers) -> nn.Module | None:
     dtype = old.get_parameter("weight").dtype
-    if _is_called_linear(name, old):
+    if isinstance(old, nn.Linear) and _is_called_linear(name, old):
         return layers.linear(stored, old.bias, dtype)
     if isinstance(old, nn.Embedding):
         return layers.embedding(stored, old.padding_idx, dtype) if old.max_norm is None else None

@@ -126,3 +126,52 @@ def test_step_gets_its_own_names_back():
         "model.layers.3.moe.gate",
     ]
     assert not checkpoint.tensors["model.layers.3.input_layernorm.weight"].read().any()
+
+
+def test_an_unlisted_module_is_told_from_the_default_by_its_inputs(tmp_path):
+    """8 bits in groups of 32 have the shapes of 4 bits in groups of 64."""
+    schemes = {
+        "mlp.up_proj": (4, 64),
+        "mlp.gate_proj": (8, 32),
+        "mlp.down_proj": (8, 32),
+        "q_b_proj": (4, 64),
+    }
+    tensors, real = {}, {}
+    for name, (bits, group) in schemes.items():
+        shape = (128, 256) if name in ("mlp.down_proj", "q_b_proj") else (256, 128)
+        parts, real[name] = encoders.mlx_affine(uneven(*shape), bits, group)
+        tensors |= under(name, parts)
+    found = open_tensors(tmp_path, tensors, quantization={"bits": 4, "group_size": 64}, hidden_size=128)
+    for name, values in real.items():
+        assert_same(found.weights[name].read().dequantize(), values)
+
+
+@pytest.mark.parametrize(("suffix", "power"), [("weight_scale_2", 1), ("weight_global_scale", -1)])
+def test_mlx_vlm_keeps_other_producers_global_scales(suffix, power, tmp_path):
+    parts, real = encoders.nvfp4(uneven(32, 32))
+    tensors = {
+        "weight": parts["weight"].view(torch.uint32),
+        "scales": parts["weight_scale"].view(torch.uint8),
+        suffix: parts["weight_scale_2"] ** power,
+    }
+    stored = open_matrix(tmp_path, tensors, quantization=MXFP4 | {"mode": "nvfp4"})
+    torch.testing.assert_close(stored.read().dequantize(), real, rtol=1e-6, atol=0)
+
+
+def test_joined_projections_are_cut_apart(tmp_path):
+    parts, real = encoders.mlx_float(uneven(68, 32), "mxfp4")
+    tensors = under("language_model.model.layers.0.self_attn.fbg_a_proj", parts)
+    config = {"model_type": "glm5_next", "text_config": {"linear_attn_config": {"num_heads": 4}}}
+    found = open_tensors(tmp_path, tensors, quantization=MXFP4, **config).weights
+    for name, rows in zip(("f_a", "b", "g_a"), real.split([32, 4, 32]), strict=True):
+        assert_same(found[f"model.language_model.layers.0.self_attn.{name}_proj"].read().dequantize(), rows)
+
+
+def test_a_shared_expert_is_taken_off_the_stack():
+    fused, down = torch.randn(3, 8, 6), torch.randn(3, 6, 4)
+    tensors = under("moe.switch_mlp", {"gate_up_proj.weight": fused, "down_proj.weight": down})
+    config = {"model_type": "minimax_m3", "num_local_experts": 2, "n_shared_experts": 1}
+    found = checkpoint_from_tensors(config, tensors)
+    assert torch.equal(found.experts["moe.experts"].up.weights[1].read().codes, fused[1, 4:])
+    for role, values in (("gate", fused[2, :4]), ("up", fused[2, 4:]), ("down", down[2])):
+        assert torch.equal(found.weights[f"moe.shared_experts.{role}_proj"].read().codes, values)

@@ -35,6 +35,7 @@ _SIZES = {
 _SETTINGS = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 _SETTINGS |= {"pad_token_id": 0, "initializer_range": 0.08, "enable_moe_block": True}
 _SPECIAL = {
+    "deepseek_v4": {"o_groups": 2},
     "dots1": {"n_shared_experts": 1},
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},

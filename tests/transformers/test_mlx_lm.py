@@ -11,6 +11,7 @@ from qmoe_plugin.checkpoint.writers.mlx import with_older_keys
 from tests.checkpoint.folders import under
 from tests.tiny import FAMILIES, write_tiny
 from tests.tiny.families import float_model, save_tokenizer
+from tests.tiny.shrunk import shrunk_config, shrunk_model
 from tests.tiny.write import INPUT_IDS, write_expected
 from tests.transformers.outputs import assert_matches
 
@@ -47,3 +48,17 @@ def test_a_conversion_gives_mlx_lms_logits(family, tmp_path):
     theirs.set_dtype(mx.float32)
     write_expected(folder, theirs(mx.array(INPUT_IDS.numpy())))
     assert_matches(qmoe.from_pretrained(folder, dtype=torch.float32), folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["afmoe", "ernie4_5_moe", "gemma4_text", "jamba", "laguna", "lfm2_moe"])
+def test_what_mlx_lm_renames_gets_its_name_back(family, tmp_path):
+    source, folder, stock = tmp_path / "float", tmp_path / "mlx", shrunk_model(shrunk_config(family))
+    stock.save_pretrained(source)
+    config = with_older_keys(json.loads((source / "config.json").read_text()))
+    (source / "config.json").write_text(json.dumps(config))
+    mlx_lm.utils.save_model(folder, mlx_lm.utils.load_model(source)[0])
+    (folder / "config.json").write_text(json.dumps(config))
+    found = qmoe.from_pretrained(folder, dtype=torch.float32).state_dict()
+    for name, values in stock.state_dict().items():
+        assert torch.equal(found[name], values * ("moe_statics" not in name)), name

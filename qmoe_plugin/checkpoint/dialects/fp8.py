@@ -84,7 +84,7 @@ class Fp8(Dialect):
                 scale,
                 signed=True,
                 input_scheme=None if self._activations == "none" else FP8_TENSOR,
-                input_scale=input_scale and Factor(input_scale),
+                input_scale=Factor(input_scale) if input_scale else None,
             )
         scheme = self._scheme(codes, scale, block)
         return minifloat_matrix(

@@ -135,7 +135,7 @@ class Quark(Dialect):
         return cache_scale_name(name)
 
     def quantized(self, module: Module) -> StoredMatrix:
-        layer, scheme = next(rest for pattern, *rest in self._layers if fnmatchcase(module.name, pattern))
+        _, layer, scheme = next(entry for entry in self._layers if fnmatchcase(module.name, entry[0]))
         if scheme is None:
             raise QmoeError(f"{module.name} is quantized, but the config gives it no `weight` settings")
         # Activations without a scheme here, such as integers and FP6, stay in float.
