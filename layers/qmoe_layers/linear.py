@@ -33,7 +33,7 @@ class QuantLinear(nn.Module):
         self._assemble([WeightModule(quantize(fresh.weight, scheme))], fresh.bias)
 
     def _assemble(self, segments: list[WeightModule], bias: Tensor | None) -> Self:
-        super().__init__()
+        nn.Module.__init__(self)  # A subclass may also be an `nn.Linear`.
         self.segments: Sequence[WeightModule] = nn.ModuleList(segments)  # type: ignore[assignment]
         self.heights = [segment.shape[0] for segment in segments]
         self.in_features, self.out_features = segments[0].shape[-1], sum(self.heights)

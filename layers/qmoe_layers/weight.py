@@ -1,14 +1,15 @@
 """A packed weight as a module: it moves between devices, and saves in a form that suits them all."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from qmoe_kernels import PackedWeight, QmoeError, QuantizedTensor, Scheme, pack
+from qmoe_kernels import PackedWeight, QmoeError, QuantizedTensor, Scheme, pack, quantize
 from qmoe_kernels.protocol.backend import get_backend
+from qmoe_kernels.schemes import FLOAT
 from qmoe_kernels.selfcheck import Trial, check
 from qmoe_kernels.tensor import TENSOR_FIELDS
 
@@ -143,6 +144,12 @@ class WeightModule(nn.Module):
             ):
                 if target is not None and source is not None:
                     target.copy_(source)
+
+
+def merged(segments: Sequence[WeightModule], addend: Tensor, dtype: torch.dtype) -> WeightModule:
+    """The segments' rows plus `addend`, in float: rounding them again would lose a small addend."""
+    values = torch.cat([segment.unpack().dequantize(torch.float32) for segment in segments], -2)
+    return WeightModule(quantize((values + addend.detach()).to(dtype), FLOAT))
 
 
 def check_at_first_use(

@@ -50,7 +50,10 @@ class Layers(Protocol):
     def experts(
         self, stored: StoredExperts, activation: Activation, weight_on_input: bool
     ) -> nn.Module | None:
-        """A module that is called with `(hidden_states, top_k_index, top_k_weights)`."""
+        """A module that is called with `(hidden_states, top_k_index, top_k_weights)`.
+
+        If it has a method `stand_in_for`, that is given the module that it replaces.
+        """
 
 
 def build_model(
@@ -123,6 +126,8 @@ def swap_layers(
         old = model.get_submodule(name)
         if (layer := layers.experts(stored, activation_of(old, name), weights_its_input(old))) is not None:
             made[name] = layer
+            if callable(stand_in_for := getattr(layer, "stand_in_for", None)):
+                stand_in_for(old)
     approve(made)
     for name, layer in made.items():
         old = model.get_submodule(name)

@@ -37,10 +37,10 @@ def weights_its_input(experts: nn.Module) -> bool:
 def size_of(experts: nn.Module) -> tuple[int, int, int]:
     """The number of experts, and their hidden and intermediate sizes."""
     count, rows, columns = experts.get_parameter("down_proj").shape
-    return (count, columns, rows) if _is_transposed(experts) else (count, rows, columns)
+    return (count, columns, rows) if is_transposed(experts) else (count, rows, columns)
 
 
-def _is_transposed(experts: nn.Module) -> bool:
+def is_transposed(experts: nn.Module) -> bool:
     return getattr(experts, "is_transposed", weights_its_input(experts))
 
 
@@ -53,7 +53,7 @@ def fill_in_float(experts: nn.Module, stored: StoredExperts, device: torch.devic
     inward = "gate_up_proj" if stored.gate else "up_proj"
     for name, parts in ((inward, stored.projections[:-1]), ("down_proj", [stored.down])):
         parameter = experts.get_parameter(name)
-        matrices = parameter.mT if _is_transposed(experts) else parameter
+        matrices = parameter.mT if is_transposed(experts) else parameter
         for position, part in enumerate(parts):
             height = part.weights[0].shape[0]
             rows = slice(position * height, (position + 1) * height)

@@ -1,15 +1,18 @@
 """qmoe's layers as transformers' model code expects to find them."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
-from qmoe_kernels import Activation, QmoeError
-from qmoe_layers import QuantEmbedding, QuantLinear
+from qmoe_kernels import Activation, QmoeError, quantize
+from qmoe_kernels.schemes import FLOAT
+from qmoe_layers import QuantEmbedding, QuantLinear, WeightModule
+from qmoe_layers.weight import merged
 from qmoe_plugin.checkpoint import StoredExperts, StoredWeight
 from qmoe_plugin.loading.builder import Builder
+from qmoe_plugin.transformers.experts import ModelExperts
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,51 @@ class WeightInfo:
         )
 
 
-class ModelLinear(QuantLinear):
+@dataclass(frozen=True)
+class WeightValues:
+    """The `weight.data` of a linear layer, with the operations through which PEFT merges an adapter."""
+
+    layer: "ModelLinear"
+
+    def clone(self) -> Tensor:
+        return self.layer.dequantize(self.layer.weight.dtype)
+
+    def copy_(self, values: Tensor) -> Self:
+        self.layer.hold(WeightModule(quantize(values.detach().to(self.layer.weight.dtype), FLOAT)))
+        return self
+
+    def __iadd__(self, addend: Tensor) -> Self:
+        self.layer.hold(merged(self.layer.segments, addend, self.layer.weight.dtype))
+        return self
+
+    def __isub__(self, addend: Tensor) -> Self:
+        return self.__iadd__(-addend)
+
+
+class LinearWeightInfo(WeightInfo):
+    data: WeightValues
+
+
+class ModelLinear(QuantLinear, nn.Linear):  # type: ignore[misc]
+    """It is an `nn.Linear` for libraries that find layers by their class, as PEFT does."""
+
     _dtype_marker: Tensor
 
     @property
-    def weight(self) -> WeightInfo:
+    def weight(self) -> WeightInfo:  # type: ignore[override]
         marker = self._dtype_marker
-        return WeightInfo((self.out_features, self.in_features), marker.dtype, marker.device)
+        info = LinearWeightInfo((self.out_features, self.in_features), marker.dtype, marker.device)
+        info.data = WeightValues(self)
+        return info
+
+    @weight.setter
+    def weight(self, info: object) -> None:
+        """PEFT gives a layer its own weight back when it unwraps it."""
+        if not isinstance(info, LinearWeightInfo) or info.data.layer is not self:
+            raise QmoeError("the `weight` of a quantized layer cannot be replaced")
+
+    def hold(self, weight: WeightModule) -> None:
+        self.segments, self.heights = nn.ModuleList([weight]), [self.out_features]  # type: ignore[assignment]
 
 
 class ModelEmbedding(QuantEmbedding):
@@ -87,4 +128,7 @@ class QuantizedLayers:
         self, stored: StoredExperts, activation: Activation, weight_on_input: bool
     ) -> nn.Module | None:
         builder = self._builder_for(stored.name)
-        return builder.experts(stored, activation, weight_on_input) if builder.quantizes(stored) else None
+        if not builder.quantizes(stored):
+            return None
+        built = builder.experts(stored, activation, weight_on_input)
+        return ModelExperts(built.banks, built.num_experts, activation, weight_on_input)

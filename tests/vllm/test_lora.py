@@ -1,8 +1,11 @@
 """Adapters in a real engine give the logits of the float32 model with each of them merged."""
 
 import asyncio
+import runpy
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import torch
 
 from tests.tiny import write_tiny
 from tests.tiny.adapters import Adapter
+from tests.tiny.families import float_model, save_tokenizer
 from tests.tiny.write import INPUT_IDS, quantized_model
 from tests.vllm.engine import PROCESSES, assert_logits_match, with_engine
 
@@ -226,3 +230,40 @@ def test_after_sleeping_and_reloading(tmp_path):
     base, paths, expected = prepare(tmp_path, "mixtral", "gptq-actorder", attention, Adapter.stacked)
     options = {"dtype": "float32", "enable_lora": True, "max_loras": 2, "enable_sleep_mode": True}
     assert_same(with_engine(base, partial(after_reloading, base, paths), **options), expected)
+
+
+def test_the_example_trains_an_adapter_that_serves(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("peft")
+    float_model("granitemoe").save_pretrained(base := tmp_path / "base")
+    save_tokenizer(base)
+    monkeypatch.setattr(sys, "argv", ["example", str(base), path := str(tmp_path / "adapter")])
+    model = runpy.run_path(Path(__file__).parents[2] / "examples/peft_experts.py")["model"]
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert losses[-1] < 0.8 * losses[0]
+    with torch.no_grad():
+        expected = model(INPUT_IDS).logits[:, ENDS].numpy()
+    options = {"quantization": "qmoe-int4-g64", "dtype": "float32", "enable_lora": True}
+    assert_same(with_engine(base, partial(logits_with, [path]), **options), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "dialect", "targets"),
+    [
+        ("mixtral", "fp8-tensor", {"target_modules": "all-linear", "use_rslora": True}),
+        ("qwen3_moe", "mxfp8", {"target_modules": ["gate_proj", "up_proj"], "use_rslora": True}),
+        ("deepseek_v3", "fp8-block", {"target_modules": "all-linear"}),
+        ("gpt_oss", "mxfp4", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+        ("llama4", "ct-mixed", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+        ("nemotron_h", "fp8-tensor", {"target_parameters": ["experts.up_proj", "experts.down_proj"]}),
+    ],
+)
+def test_what_peft_saves_from_the_float_model(family, dialect, targets, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, lora_alpha=2, init_lora_weights=False, **{"target_modules": []} | targets)
+    model = peft.get_peft_model(quantized_model(family, dialect)[0], config)
+    model.save_pretrained(path := str(tmp_path / "adapter"))
+    with torch.no_grad():
+        expected = model.merge_and_unload()(INPUT_IDS).logits[:, ENDS].numpy()
+    base = write_tiny(tmp_path / "base", family, dialect)
+    assert_same(with_engine(base, partial(logits_with, [path]), dtype="float32", enable_lora=True), expected)

@@ -78,11 +78,10 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        operands = list(ctx.saved_tensors)  # Activation checkpointing gives them only once.
         op = _differentiable if needs_gradient(grad) else _matmul
-        x_grad = call_with(
-            op, (grad, list(ctx.saved_tensors), ctx.key, None, not ctx.transposed), {}, ctx.dtype
-        )
-        return x_grad, grad.sum(0) if ctx.has_bias else None, None, *[None] * len(ctx.saved_tensors)
+        x_grad = call_with(op, (grad, operands, ctx.key, None, not ctx.transposed), {}, ctx.dtype)
+        return x_grad, grad.sum(0) if ctx.has_bias else None, None, *[None] * len(operands)
 
 
 def _differentiable(x: Tensor, operands: list[Tensor], key: str, bias: Tensor | None, *rest: Any) -> Tensor:
