@@ -74,6 +74,17 @@ class Adapter:
                     self._add(f"{self.family.on_disk(name)}.{number}.{self.family.projections[role]}", a, b)
         return self
 
+    def shared_outer(self):
+        """vLLM's own layout, in which experts share the factors that face the hidden states."""
+        for name, module in self._experts():
+            stacks = *module.gate_up_proj.chunk(2, 1), module.down_proj
+            for projection, matrices in zip(("w1", "w3", "w2"), stacks, strict=True):
+                a, b = self._factors(*matrices.shape, writes_stream=projection == "w2")
+                a, b = (a, b[:1]) if projection == "w2" else (a[:1], b)
+                matrices += ALPHA / RANK * b @ a
+                self._add(f"{name}.{projection}", a, b)
+        return self
+
     def save(self, folder):
         folder.mkdir()
         save_file(

@@ -164,6 +164,14 @@ def test_families_and_splits(family, dialect, options, tmp_path):
 
 
 @pytest.mark.slow
+def test_on_a_quantized_head_and_in_the_shared_outer_layout(tmp_path):
+    changes = lambda adapter: adapter.linear("lm_head"), Adapter.shared_outer
+    base, paths, expected = prepare(tmp_path, "mixtral", "mlx", *changes)
+    options = {"dtype": "float32", "enable_lora": True, "max_loras": 2, "enable_lora_embedding_modules": True}
+    assert_same(with_engine(base, partial(logits_with, paths), **options), expected)
+
+
+@pytest.mark.slow
 def test_in_bfloat16(tmp_path):
     base, paths, expected = prepare(tmp_path, "qwen3_moe", "ct-actorder", attention, Adapter.stacked)
     found = with_engine(base, partial(logits_with, paths), enable_lora=True, max_loras=2)
