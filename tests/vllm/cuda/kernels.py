@@ -43,7 +43,13 @@ def _boundary(residual, x, post, *_):
     return residual[:, 0].clone(), streams, residual.clone(), torch.empty(0), torch.empty(0)
 
 
+def _expert_zero(weights, ids, *_):
+    """Small blocks that glibc has kept at hand are not zeroed."""
+    ids.zero_()
+
+
 _RESULTS = {"grouped_topk": _first_experts, "hy_v4_ihc_boundary": _boundary}
+_RESULTS |= dict.fromkeys(("topk_softmax", "topk_sigmoid"), _expert_zero)
 
 
 class _Idle(SimpleNamespace):

@@ -18,7 +18,12 @@ from tests.vllm.cuda.registry import moe_architectures
 from tests.vllm.cuda.weights import differing, sketches
 from tests.vllm.cuda.worker import STOCK, start
 
-VARIANTS = {"sm80": {"sm": 80}, "sm100": {"sm": 100}, "compiled": {"compiled": True}}
+VARIANTS = {
+    "sm80": {"sm": 80},
+    "sm100": {"sm": 100},
+    "compiled": {"compiled": True},
+    "lora": {"enable_lora": True},
+}
 """Beside the first run, which is eager and on sm90."""
 PASSES, STOCK_FAILS, DENSE, NEVER_COMPILED = "yes", "stock fails", "dense", "vLLM does not"
 
