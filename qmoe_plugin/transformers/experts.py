@@ -104,12 +104,14 @@ class ModelExperts(QuantExperts):
         return super().forward(hidden_states, top_k_index, top_k_weights, adapters)
 
     def _factors(self, value: Tensor) -> Any:
-        if not isinstance(value, StandIn) or (value.product is None and value.addend is None):
+        if isinstance(value, StandIn) and value.product is not None:
+            left, right = value.product
+        elif isinstance(value, StandIn) and value.addend is not None:
+            # PEFT sums several active adapters itself.
+            left = value.addend
+            right = torch.eye(left.shape[2], dtype=left.dtype, device=left.device).expand(len(left), -1, -1)
+        else:
             raise QmoeError("quantized experts take only parametrizations that add to them, as LoRA's does")
-        if (dense := value.addend) is not None:  # PEFT sums several active adapters itself.
-            identity = torch.eye(dense.shape[2], dtype=dense.dtype, device=dense.device)
-            value.product = dense, identity.expand(len(dense), -1, -1)
-        left, right = value.product or ()
         a, b = (left.mT, right.mT) if self._inputs_first else (right, left)
         return Factors(a, self._gate_first(value.role, b))
 

@@ -62,8 +62,8 @@ class ModelLinear(QuantLinear, nn.Linear):  # type: ignore[misc]
 
     _dtype_marker: Tensor
 
-    @property
-    def weight(self) -> WeightInfo:  # type: ignore[override]
+    @property  # type: ignore[override]
+    def weight(self) -> WeightInfo:
         marker = self._dtype_marker
         info = LinearWeightInfo((self.out_features, self.in_features), marker.dtype, marker.device)
         info.data = WeightValues(self)

@@ -119,11 +119,25 @@ def test_the_experts_parameters_hold_nothing_and_refuse_other_uses():
         model.model.layers[0].self_attn.q_proj.weight = None
 
 
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"use_dora": True}, "weight"),
+        ({"init_lora_weights": "pissa"}, "WeightInfo"),
+        ({"target_modules": ["embed_tokens"]}, "is not supported"),
+    ],
+)
+def test_what_needs_the_float_weight_stops(settings, cause, tmp_path):
+    model = from_pretrained(write_tiny(tmp_path, "llama", "mlx"))
+    with pytest.raises((AttributeError, TypeError, ValueError), match=cause):
+        peft.get_peft_model(model, peft.LoraConfig(**{"target_modules": ["q_proj"]} | settings))
+
+
 def test_trainer_in_bfloat16_with_checkpointing(tmp_path):
     model = quantize_model(float_model("qwen3_moe").bfloat16(), "int4-g64")
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **ALL))
     settings = dict(max_steps=6, learning_rate=1e-2, save_strategy="no", use_cpu=True)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     data = [{"input_ids": INPUT_IDS[0], "labels": INPUT_IDS[0]}]
     before = model(INPUT_IDS, labels=INPUT_IDS).loss.item()
     transformers.Trainer(

@@ -69,7 +69,7 @@ class AdaptedExperts(BaseLayerWithLoRA):
         shares = [bank.own_experts(adapter) for bank in self.experts.banks]
         pairs = [factors or (None, None) for share in shares for factors in (share.gate_up, share.down)]
         # vLLM looks for a tensor among them, also on a rank that holds nothing.
-        a, b = zip(*pairs or [(torch.empty(0), torch.empty(0))], strict=True)
+        a, b = zip(*pairs or [Factors(torch.empty(0), torch.empty(0))], strict=True)
         return list(a), list(b)
 
     def reset_lora(self, index: int) -> None:
@@ -83,10 +83,8 @@ class AdaptedExperts(BaseLayerWithLoRA):
             for a, b in zip(lora_a, lora_b, strict=True)
         ]
         for number, bank in enumerate(self.experts.banks):
-            both = slice(2 * number, 2 * number + 2)
-            for held, new in zip(
-                self.factors[both], bank.own_channels(Adapter(*given[both]))[:2], strict=True
-            ):
+            own = bank.own_channels(Adapter(given[2 * number], given[2 * number + 1]))
+            for held, new in zip(self.factors[2 * number :], (own.gate_up, own.down), strict=False):
                 held.a[:, index] = held.b[:, index] = 0
                 if new is not None:
                     held.a[:, index, : new.a.shape[1]], held.b[:, index, :, : new.b.shape[2]] = new

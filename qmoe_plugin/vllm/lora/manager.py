@@ -91,7 +91,7 @@ def _when_managed(model: Any, callback: Callable[[Any], None]) -> None:
         callback(manager)
 
     namespace = {"__module__": kind.__module__, "lora_manager": property(lambda _: None, notice)}
-    model.__class__ = type(kind)(kind.__name__, (kind,), namespace)
+    model.__class__ = type(kind.__name__, (kind,), namespace)
 
 
 def _join(manager: Any, worker: Any, layers: Mapping[str, Any], vllm_config: Any) -> None:
