@@ -126,6 +126,8 @@ architectures:
     text: {expert_hidden_dim: 128, first_k_dense_replace: 1, route_norm: true}
   HYV4(Flash)?VL:
     config: {vision_config: {out_hidden_size: 256}}
+  HfMoondream:
+    like: Moondream3ForCausalLM
   HunYuanMoE:
     text: {head_dim: 64}
   InklingFor:
@@ -187,6 +189,11 @@ architectures:
       indexer_norm_eps: 1.0e-06, indexer_ssmax_scaling: false,
        kv_source_layers: [0, 1], rope_parameters: {rope_type: default}, q_lora_rank: null}
     model_type: mistral_large4_text
+  Moondream3:
+    drop: [text_config, vision_config]
+    config: {config: {text: {dim: 256, ff_dim: 256, n_layers: 2, n_heads: 4, n_kv_heads: 4, vocab_size: 512,
+        moe: {num_experts: 8, start_layer: 1, experts_per_token: 2, expert_inner_dim: 128}},
+        vision: {enc_n_layers: 1}}}
   NemotronHPuzzle:
     like: NemotronHForCausalLM
   PanguUltra:

@@ -5,10 +5,13 @@ import importlib
 import multiprocessing
 import os
 import pickle
+import resource
 import signal
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+
+import psutil
 
 from tests.vllm.cuda import device
 
@@ -35,12 +38,20 @@ def prepare():
     gc.freeze()
 
 
+def _limit_memory():
+    """A config whose sizes go by unknown keys would otherwise build a model at full size."""
+    limit = psutil.Process().memory_info().data + (4 << 30)
+    if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+
+
 def forked(function, *args, **kwargs):
     """`function(*args, **kwargs)`, in a process of its own. This one must have been prepared."""
     reading, writing = os.pipe()
     if not (child := os.fork()):
         try:
             signal.alarm(600)
+            _limit_memory()
             try:
                 answer = function(*args, **kwargs)
             except BaseException as error:
