@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
 
-from qmoe_kernels import get_scheme
+from qmoe_kernels import QmoeError, get_scheme
 from qmoe_kernels.tensor import FLOAT_DTYPES
 from qmoe_plugin.vllm.names import NAMES, PREFIX
 
@@ -31,6 +31,19 @@ def _count_mixtrals_experts(vllm_config: Any) -> None:
         model.hf_text_config.num_experts_per_tok = moe.get("num_experts_per_tok")
         model.model_arch_config = model.get_model_arch_config()
         vllm_config.parallel_config.is_moe_model = True
+
+
+def _avoid_mega_attention(vllm_config: Any) -> None:
+    """DeepSeek V4.1's default on sm100 runs two projections itself, from the codes of vLLM's MXFP8 layers."""
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    attention, plain = vllm_config.attention_config, AttentionBackendEnum.FLASHMLA_SPARSE_DSV41
+    if attention.backend is AttentionBackendEnum.FLASHMLA_MEGA_ATTN_DSV41:
+        raise QmoeError(f"{attention.backend.name} needs vLLM's own MXFP8 layers; with qmoe use {plain.name}")
+    is_v41 = vllm_config.model_config.hf_config.model_type == "deepseek_v41"
+    if is_v41 and attention.backend is None and current_platform.is_device_capability_family(100):
+        attention.backend = plain
 
 
 class QmoeConfig(QuantizationConfig):
@@ -86,6 +99,7 @@ class QmoeConfig(QuantizationConfig):
         if (vllm_config := calling(VllmConfig)) is not None:
             _count_mixtrals_experts(vllm_config)
             ask_for_scheduler(vllm_config)
+            _avoid_mega_attention(vllm_config)
 
     def get_linear_format(self, prefix: str) -> str:
         """Models fuse the projections whose formats are equal, and qmoe can fuse any."""

@@ -142,6 +142,7 @@ def _install_platform():
 
     class PretendedPlatform(NonNvmlCudaPlatform):
         device_type, dispatch_key, dist_backend = "cpu", "CPU", "gloo"
+        simple_compile_backend = "eager"
 
         @classmethod
         def device_count(cls):

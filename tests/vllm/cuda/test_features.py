@@ -246,6 +246,20 @@ def test_real_weights_can_replace_dummy_ones(on_gpu, small):
     assert (torch.from_numpy(found) - expected).norm() < 0.01 * expected.norm()
 
 
+@slow
+def test_deepseek_v41_avoids_the_attention_that_reads_vllms_codes(on_gpu, small):
+    started = partial(
+        on_gpu, start, small("DeepseekV41ForCausalLM"), sm=100, language_model_only=True, kv_cache_dtype="fp8"
+    )
+    assert started(attention_kind) == "DeepseekV4FlashMLAAttention"
+    with pytest.raises(Failure, match="needs vLLM's own MXFP8 layers"):
+        started(attention_backend="FLASHMLA_MEGA_ATTN_DSV41")
+
+
+def attention_kind(runner):
+    return next(type(module).__name__ for module in runner.model.modules() if hasattr(module, "wo_a"))
+
+
 def start_without_reading(folder, **flags):
     from qmoe_plugin.checkpoint.raw import RawTensor
 
