@@ -25,9 +25,9 @@ _FEATURES = {
 }
 
 
-def save_model(family, folder, seed=0):
+def save_model(family, folder, seed=0, **settings):
     """Writes the model and its tokenizer, and returns the model."""
-    settings = _COMMON | _FEATURES.get(family, {})
+    settings = _COMMON | _FEATURES.get(family, {}) | settings
     model = random_model(family, seed, bos_token_id=None, eos_token_id=EOS, **settings)
     for name, tensor in model.state_dict().items():
         if any(part in name for part in ("norm", "bias", "sinks")):

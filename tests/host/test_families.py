@@ -42,12 +42,14 @@ def test_two_ranks(split, tmp_path):
         assert_serves(llm, model)
 
 
-@pytest.mark.parametrize("expert_parallel", [False, True])
-def test_data_parallel_ranks_with_different_prompts(expert_parallel, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "expert_parallel"), [("granitemoe", False), ("granitemoe", True), ("qwen3_next", True)]
+)
+def test_data_parallel_ranks_with_different_prompts(family, expert_parallel, tmp_path):
     from vllm import AsyncEngineArgs, SamplingParams
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    model = save_model("granitemoe", tmp_path)
+    model = save_model(family, tmp_path)
     options = dict(dtype="float32", data_parallel_size=2, enable_expert_parallel=expert_parallel)
 
     async def ask(llm, rank, prompt):
@@ -83,6 +85,17 @@ def test_lora_on_a_dense_model(tmp_path):
         assert_serves(llm, model, LoRARequest("adapter", 1, str(tmp_path)))
 
 
+def test_mla_with_long_prompts_beside_short_ones(tmp_path):
+    """Long ones have their keys expanded, the second time after a cached prefix."""
+    model = save_model("deepseek_v3", tmp_path, max_position_embeddings=2400)
+    options = dict(temperature=0, max_tokens=6, ignore_eos=True, logprobs=3)
+    short, medium, long = random_prompts(9, 140, 2300)
+    with engine(tmp_path, max_num_batched_tokens=600) as llm:
+        assert_matches(model, generate(llm, [short, medium, medium[::-1], short[1:], long[:2120]], **options))
+        assert_matches(model, outputs := generate(llm, [long], **options))
+        assert outputs[0].num_cached_tokens == 2112
+
+
 def test_embeddings_from_a_decoder(tmp_path):
     model, prompts = save_model("gemma2", tmp_path), random_prompts(5, 70)
     with engine(tmp_path, runner="pooling") as llm:
@@ -92,6 +105,14 @@ def test_embeddings_from_a_decoder(tmp_path):
         torch.testing.assert_close(
             torch.tensor(output.outputs.embedding), last / last.norm(), atol=1e-4, rtol=0
         )
+
+
+def test_mla_caches_one_vector_for_each_token(tmp_path):
+    model = save_model("deepseek_v3", tmp_path)
+    bytes_per_token = 2 * (128 + 8) * 4  # layers, the latent and the rotated key, float32
+    with engine(tmp_path, kv_cache_memory_bytes=(128 + 16) * bytes_per_token) as llm:
+        assert llm.model_config.max_model_len == 128
+        assert_serves(llm, model)
 
 
 def test_a_small_cache_shortens_the_context_and_preempts(tmp_path):

@@ -1,9 +1,11 @@
 """Models with recurrent layers, or several kinds of cache, give transformers' logits in a real engine."""
 
+import shutil
 from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.host.hybrids import write_hybrid
 from tests.host.models import logits_of
@@ -109,3 +111,37 @@ def test_a_float_model_with_prefix_caching_and_the_default_cache(family, tmp_pat
     assert_decoded(model, sequences)
     assert cached
     assert replayed
+
+
+def sleep_and_reload(other, llm):
+    decode(PROMPTS[:1], llm)
+    llm.sleep(level=2)
+    llm.wake_up()
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(other)})
+    return decode([_TOKENS[:140], *PROMPTS[:2]], llm)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "dialect"),
+    [*QUICK, ("deepseek_v3", "fp8-block"), ("deepseek_v3", "float"), ("kimi_linear", "float")],
+)
+def test_nothing_of_the_old_weights_outlives_a_reload(family, dialect, tmp_path):
+    model = write_hybrid(tmp_path, family, dialect)
+    shutil.copytree(tmp_path, old := tmp_path / "old")
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name, x in tensors.items():
+        if any(part in name for part in ("kv_b_proj", "conv1d", "A_log", "dt_bias")):
+            tensors[name] = x.flip(0) if x.ndim and x.itemsize > 1 else x
+    save_file(tensors, old / "model.safetensors")
+    assert_decoded(
+        model,
+        serve(
+            old,
+            partial(sleep_and_reload, tmp_path),
+            dialect,
+            enable_sleep_mode=True,
+            max_num_batched_tokens=200,
+            max_model_len=256,
+        ),
+    )

@@ -63,18 +63,22 @@ class PagedBatch:
         `slots[t]`, unless that is negative.
         """
         self.tokens, sequences, width = slots.shape[0], lengths.shape[0], block_table.shape[1]
-        self._tensors = (
+        self.query_starts, self.lengths, self.block_table, self.slots = tensors = (
             dense(query_starts, torch.int32, (sequences + 1,)),
             dense(lengths, torch.int32, (sequences,)),
             dense(block_table, torch.int32, (sequences, width)),
             dense(slots, torch.int64, (self.tokens,)),
         )
-        _Batch.__init__(self._struct, self.tokens, sequences, width, *map(address, self._tensors))
+        _Batch.__init__(self._struct, self.tokens, sequences, width, *map(address, tensors))
         return self
 
-    @property
-    def first_blocks(self) -> Tensor:
-        return self._tensors[2][:, 0]
+    def part(self, first: int, end: int) -> "PagedBatch":
+        """The sequences `first:end`, as a batch of their own."""
+        starts = self.query_starts[first : end + 1]
+        slots = self.slots[int(starts[0]) : int(starts[-1])]
+        return PagedBatch().set(
+            starts - starts[0], self.lengths[first:end], self.block_table[first:end], slots
+        )
 
 
 class PagedAttention:

@@ -4,7 +4,7 @@ from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.router import router_factory
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.v1.worker.cpu import sampler
 
@@ -18,6 +18,7 @@ def install() -> None:
     replace_cpu_ops(ops, memory.lazy_zeros)
     replace(sampler, "apply_top_k_top_p", sampling.apply_top_k_top_p)
     replace(RMSNorm, "forward_cpu", layers.rms_norm)
+    replace(GemmaRMSNorm, "forward_cpu", layers.gemma_rms_norm)
     replace(MLAAttention, "forward", latent.forward)
     replace(RotaryEmbedding, "forward_cpu", layers.rotary_embedding)
     replace(router_factory, "CPURouter", layers.HostRouter)

@@ -33,7 +33,6 @@ class HostPlatform(CpuPlatform):
 
     def __init__(self) -> None:
         # vLLM reads these settings from the environment only, some before it has a config.
-        os.environ.setdefault("VLLM_MLA_DISABLE", "1")
         os.environ.setdefault("VLLM_DISABLE_SHARED_EXPERTS_STREAM", "1")
         # vLLM's own binding needs a NUMA node for each rank.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")

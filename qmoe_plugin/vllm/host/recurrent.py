@@ -55,7 +55,7 @@ def refuse_other_layers(parent: torch.nn.Module, name: str, layer: torch.nn.Modu
 def states_restored() -> Iterator[None]:
     """Undoes what a forward pass does to the states of the current batch."""
     saved = [
-        (states, batch.first_blocks, states[batch.first_blocks])
+        (states, batch.block_table[:, 0], states[batch.block_table[:, 0]])
         for name, layer in get_forward_context().no_compile_layers.items()
         if isinstance(layer, MambaBase) and (batch := batch_of(name))
         for states in layer.kv_cache
