@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from qmoe_plugin.checkpoint.writers.mlx import with_older_keys
 from tests.tiny.dialects import DIALECTS
-from tests.tiny.families import HIDDEN, family_of, float_model, save_tokenizer
+from tests.tiny.families import BYTES, HIDDEN, family_of, float_model, save_tokenizer
 from tests.tiny.write import encode_model
 
 _TOWER = dict(hidden_size=32, intermediate_size=32)
@@ -54,6 +54,28 @@ def write_hybrid(folder, family, dialect="float"):
     else:
         _write(folder, family, dialect, model)
     return model
+
+
+def add_qwen_processor(folder):
+    """So that Qwen3.5 takes images. The last four tokens become their markers."""
+    markers = {
+        "vision_start": "vision_start",
+        "vision_end": "vision_end",
+        "image": "image_pad",
+        "video": "video_pad",
+    }
+    special = [f"<|{marker}|>" for marker in markers.values()]
+    save_tokenizer(folder, BYTES[:-4] + special, additional_special_tokens=special)
+    sizes = dict(patch_size=16, size=dict(shortest_edge=64**2, longest_edge=128**2))
+    processor = transformers.Qwen3VLProcessor(
+        image_processor=transformers.Qwen2VLImageProcessor(**sizes),
+        video_processor=transformers.Qwen3VLVideoProcessor(**sizes),
+        tokenizer=transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    processor.save_pretrained(folder)
+    ids = {f"{name}_token_id": token for token, name in enumerate(markers, len(BYTES) - 4)}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | ids))
+    return processor
 
 
 def _write(folder, family, dialect, model):

@@ -5,9 +5,10 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.host.hybrids import write_hybrid
+from tests.host.hybrids import add_qwen_processor, write_hybrid
 from tests.host.models import logits_of
 from tests.tiny.families import HYBRIDS, VOCABULARY
 from tests.vllm.engine import assert_logits_match, with_engine
@@ -111,6 +112,37 @@ def test_a_float_model_with_prefix_caching_and_the_default_cache(family, tmp_pat
     assert_decoded(model, sequences)
     assert cached
     assert replayed
+
+
+def describe(text, image, llm):
+    from vllm import SamplingParams
+
+    params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=-1)
+    (output,) = llm.generate({"prompt": text, "multi_modal_data": {"image": image}}, params)[0].outputs
+    rows = [[row[token].logprob for token in range(VOCABULARY)] for row in output.logprobs]
+    return rows, decode_and_look_inside(llm)
+
+
+@slow
+def test_qwen_with_its_vision_tower(tmp_path):
+    """The runner then passes embeddings to the model, also for text."""
+    model, processor = write_hybrid(tmp_path, "qwen3_5_moe"), add_qwen_processor(tmp_path)
+    text = "ab<|vision_start|><|image_pad|><|vision_end|>cd"
+    image = torch.randint(256, (96, 128, 3), dtype=torch.uint8).numpy()
+    options = dict(language_model_only=False, skip_tokenizer_init=False)
+    found, (sequences, _, replayed) = serve(tmp_path, partial(describe, text, image), **options)
+    assert_decoded(model, sequences)
+    assert replayed
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
+    steps = dict(
+        min_new_tokens=12,
+        max_new_tokens=12,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    expected = whole.generate(**processor(text=[text], images=[image], return_tensors="pt"), **steps).logits
+    assert_logits_match(found, torch.cat(expected), 1e-4)
 
 
 def sleep_and_reload(other, llm):

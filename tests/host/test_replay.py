@@ -84,6 +84,19 @@ def test_checking_a_replay_advances_a_recurrent_state_once():
     assert model.calls == REPEATS + 1
 
 
+@torch.inference_mode()
+def test_a_model_may_overwrite_its_input():
+    model = torch.nn.Module()
+    model.forward = lambda positions, embeddings: embeddings.add_(1) * 2
+    replayer, inputs = (
+        Replayer(model, pytest.fail),
+        dict(positions=torch.arange(2), embeddings=torch.empty(2)),
+    )
+    for step in range(10):
+        inputs["embeddings"].fill_(step)
+        assert (replayer(**inputs) == 2 * (step + 1)).all()
+
+
 def test_old_recordings_are_dropped():
     assert serve(Model(), [size for size in (*range(1, 8), 1) for _ in range(6)]) == ([], 8 * (REPEATS + 1))
 

@@ -147,8 +147,11 @@ class Replayer:
         if recording.checked:
             return recording.replay()
         # The first replay must give what the model does. Writing a token's cache entry twice is harmless.
+        given = [(x, x.clone()) for x in inputs.values() if isinstance(x, Tensor)]
         with self._undone():
             replayed = recording.replay()
+        for x, before in given:  # Embeddings that are passed in become the residual, which changes in place.
+            x.copy_(before)
         output, recording.checked = run(), True
         if not torch.allclose(replayed, output, rtol=0, atol=0, equal_nan=True):
             self._give_up("a replay that differed from the model")
