@@ -2,10 +2,12 @@
 
     python benchmarks/linear_attention.py
 
-Three layers in four have it, as in the whole model. Weights are random and 4-bit, and the vocabulary is
-small, so nearly all of a step is layers. Times are CPU time, which other processes disturb little.
+Three layers in four have it, as in the whole model. Weights are random and 4-bit. The share is that of
+the convolution, the delta rule and the gated norm in the model's forward pass, which leaves out the head and
+the scheduler. Times are CPU time, which other processes disturb little.
 """
 
+import functools
 import json
 import os
 import tempfile
@@ -58,21 +60,25 @@ def write_checkpoint(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config.to_diff_dict() | settings))
 
 
+def timed(function: Callable[..., Any], name: str, seconds: Counter[str]) -> Callable[..., Any]:
+    def call(*arguments: Any, **options: Any) -> Any:
+        start = time.process_time()
+        result = function(*arguments, **options)
+        seconds[name] += time.process_time() - start
+        return result
+
+    return call
+
+
 def time_kernels() -> Counter[str]:
-    """From now on, the seconds in each C function. A replayed step goes through `_bind` too."""
+    """From now on, the seconds in each of `KERNELS`. A replayed step goes through `_bind` too."""
     seconds: Counter[str] = Counter()
     bind = library._bind
-
-    def timed(name: str, signature: str) -> Callable[..., int]:
-        def call(*arguments: Any) -> int:
-            start = time.process_time()
-            status = bind(name, signature)(*arguments)
-            seconds[name] += time.process_time() - start
-            return status
-
-        return call if name in KERNELS else bind(name, signature)
-
-    library._bind = timed
+    library._bind = functools.cache(
+        lambda name, letters: (
+            timed(bind(name, letters), name, seconds) if name in KERNELS else bind(name, letters)
+        )
+    )
     return seconds
 
 
@@ -85,8 +91,9 @@ def main() -> None:
         options = dict(skip_tokenizer_init=True, max_model_len=2048, enable_prefix_caching=False)
         engine = LLM(folder, quantization="qmoe", **options).llm_engine
     seconds = time_kernels()
+    engine.apply_model(lambda model: setattr(model, "forward", timed(model.forward, "model", seconds)))
 
-    def steps(sequences: int, prompt: int, tokens: int) -> list[tuple[float, Counter[str]]]:
+    def steps(sequences: int, prompt: int, tokens: int) -> list[Counter[str]]:
         params = SamplingParams(max_tokens=tokens, ignore_eos=True, detokenize=False)
         for number in range(sequences):
             ids = torch.randint(VOCABULARY, (prompt,)).tolist()
@@ -94,9 +101,8 @@ def main() -> None:
         timings = []
         while engine.has_unfinished_requests():
             seconds.clear()
-            start = time.process_time()
             engine.step()
-            timings.append((time.process_time() - start, seconds.copy()))
+            timings.append(seconds.copy())
         return timings
 
     print(f"{library.isa()}, {torch.get_num_threads()} threads")
@@ -105,11 +111,9 @@ def main() -> None:
         "a decode step": steps(1, 16, STEPS)[8:],
         "a decode step of 16 sequences": steps(16, 16, STEPS)[8:],
     }.items():
-        share = median(parts.total() / whole for whole, parts in timings)
-        each = ", ".join(
-            f"{name} {1e3 * median(parts[name] for _, parts in timings):.2f}" for name in KERNELS
-        )
-        print(f"{label}: {share:.1%} of {1e3 * median(whole for whole, _ in timings):.1f} ms ({each})")
+        share = median(sum(step[name] for name in KERNELS) / step["model"] for step in timings)
+        each = (f"{name} {1e3 * median(step[name] for step in timings):.2f}" for name in ("model", *KERNELS))
+        print(f"{label}: {share:.1%} (ms: {', '.join(each)})")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ from tests.tiny import FAMILIES
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# vLLM caches no prefixes of a Nemotron-H without Mamba layers. test_hybrids.py has one with them.
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "nemotron_h"])
 def test_family(family, tmp_path):
     model = save_model(family, tmp_path)
     with engine(tmp_path) as llm:
@@ -69,15 +70,20 @@ def test_data_parallel_ranks_with_different_prompts(family, expert_parallel, tmp
     assert_matches(model, asyncio.run(serve()))
 
 
-def test_lora_on_a_dense_model(tmp_path):
+@pytest.mark.parametrize(
+    ("family", "projection", "settings"),
+    [("gemma2", "q_proj", {}), ("deepseek_v3", "kv_b_proj", dict(first_k_dense_replace=2))],
+)
+def test_lora_on_a_dense_model(family, projection, settings, tmp_path):
     from vllm.lora.request import LoRARequest
 
-    model = save_model("gemma2", tmp_path / "base")
-    name, down, up = "model.layers.1.self_attn.q_proj", torch.randn(8, 192) / 7, torch.randn(192, 8) / 4
+    model, name = save_model(family, tmp_path / "base", **settings), f"model.layers.1.self_attn.{projection}"
+    outputs, inputs = model.get_submodule(name).weight.shape
+    down, up = torch.randn(8, inputs) / 7, torch.randn(outputs, 8) / 4
     tensors = {f"base_model.model.{name}.lora_{part}.weight": t for part, t in (("A", down), ("B", up))}
     save_file(tensors, tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text(
-        json.dumps(dict(r=8, lora_alpha=8, target_modules=["q_proj"]))
+        json.dumps(dict(r=8, lora_alpha=8, target_modules=[projection]))
     )
     with engine(tmp_path / "base", enable_lora=True) as llm:
         assert_serves(llm, model)

@@ -114,6 +114,16 @@ def test_a_float_model_with_prefix_caching_and_the_default_cache(family, tmp_pat
     assert replayed
 
 
+@slow
+def test_a_recurrent_layer_that_has_no_kernel_is_refused(tmp_path):
+    """Kimi K3's delta attention is a layer of its own."""
+    layers = dict(kda_layers=[1, 3], full_attn_layers=[2], num_heads=4, head_dim=32, short_conv_kernel_size=4)
+    keys = dict(linear_attn_config=layers | dict(use_full_rank_gate=True), mla_use_nope=True)
+    write_hybrid(tmp_path, "kimi_linear")
+    with pytest.raises(ValueError, match="does not support KimiK3DeltaAttention layers"):
+        serve(tmp_path, print, hf_overrides=keys)
+
+
 def describe(text, image, llm):
     from vllm import SamplingParams
 

@@ -67,6 +67,12 @@ def test_refusals(configure, options, cause):
         configure(**options)
 
 
+def test_gemma_4_without_its_fast_prefill(configure):
+    config = config_of("gemma4", architectures=["Gemma4ForCausalLM"], use_bidirectional_attention=None)
+    with pytest.raises(ValueError, match="--kv-sharing-fast-prefill with Gemma 4"):
+        configure(config.to_dict(), kv_sharing_fast_prefill=True)
+
+
 def test_batch_invariant_mode_is_refused(configure, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT"):
@@ -77,18 +83,6 @@ def test_a_checkpoint_that_suggests_an_fp8_cache_keeps_a_float_one(configure):
     quantization = dict(quant_method="modelopt", quant_algo="FP8", kv_cache_quant_algo="FP8")
     config = configure({"quantization_config": quantization}, quantization="qmoe")
     assert config.cache_config.cache_dtype == "auto"
-
-
-def test_a_recurrent_layer_that_has_no_kernel_is_refused():
-    from vllm.model_executor.layers.mamba.abstract import MambaBase
-
-    from qmoe_plugin.vllm.host.recurrent import refuse_other_layers
-
-    class Lightning(torch.nn.Module, MambaBase):
-        get_state_shape = get_state_dtype = mamba_type = None
-
-    with pytest.raises(ValueError, match="does not support Lightning layers"):
-        refuse_other_layers(torch.nn.Module(), "mixer", Lightning())
 
 
 @pytest.mark.parametrize(

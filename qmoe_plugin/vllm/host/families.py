@@ -21,9 +21,12 @@ def adapt(vllm_config: "VllmConfig") -> None:
     text = model.hf_text_config
     if getattr(text, "index_topk", None):
         raise unsupported(f"the sparse attention of {model.architecture}")
-    # vLLM asks for Triton because the heads differ in size among layers, which our kernel does not mind.
-    if text.model_type.startswith("gemma4") and attention.backend is AttentionBackendEnum.TRITON_ATTN:
-        attention.backend = None
+    if text.model_type.startswith("gemma4"):
+        if vllm_config.cache_config.kv_sharing_fast_prefill:
+            raise unsupported("--kv-sharing-fast-prefill with Gemma 4")
+        # vLLM asks for Triton because the heads differ in size among layers, which our kernel does not mind.
+        if attention.backend is AttentionBackendEnum.TRITON_ATTN:
+            attention.backend = None
     if text.model_type == "kimi_linear" and text.linear_attn_config is None:
         _restore_kimi_keys(text)
 

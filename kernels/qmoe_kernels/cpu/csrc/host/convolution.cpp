@@ -38,7 +38,8 @@ struct Convolution {
         x.read(token, first, count, inputs[width - 1]);
         for (int64_t i = 0; i < count; i += kLanes) {
           f32v sum = load(start + i);
-          for (int64_t tap = 0; tap < width; ++tap) sum = fma(load(taps[tap] + i), load(inputs[tap] + i), sum);
+          for (int64_t tap = 0; tap < width; ++tap)
+            sum = fma(load(taps[tap] + i), load(inputs[tap] + i), sum);
           store(sums + i, silu ? sum * sigmoid(sum) : sum);
         }
         out.write(token, first, count, sums);

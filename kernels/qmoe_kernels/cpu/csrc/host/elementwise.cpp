@@ -72,8 +72,8 @@ QMOE_EXPORT int qmoe_rms_norm(DType dtype, const void* x, void* residual, const 
 }
 
 // The same, but it multiplies by 1 + weight.
-QMOE_EXPORT int qmoe_centered_rms_norm(DType dtype, const void* x, void* residual, const void* weight, void* out,
-                                       int64_t rows, int64_t size, float epsilon) {
+QMOE_EXPORT int qmoe_centered_rms_norm(DType dtype, const void* x, void* residual, const void* weight,
+                                       void* out, int64_t rows, int64_t size, float epsilon) {
   return normalize_rows(dtype, x, residual, weight, out, rows, size, epsilon, 1);
 }
 

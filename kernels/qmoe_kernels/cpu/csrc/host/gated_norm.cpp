@@ -8,8 +8,9 @@
 namespace qmoe {
 
 // x, gate and out are [rows, groups * size]. weight has `size` values that the groups share, or a whole row.
-QMOE_EXPORT int qmoe_gated_rms_norm(const Matrix* x, const Matrix* gate, const Matrix* weight, const Matrix* out,
-                                    int64_t size, int64_t gate_first, int64_t silu, float epsilon) {
+QMOE_EXPORT int qmoe_gated_rms_norm(const Matrix* x, const Matrix* gate, const Matrix* weight,
+                                    const Matrix* out, int64_t size, int64_t gate_first, int64_t silu,
+                                    float epsilon) {
   return guarded([&] {
     const int64_t groups = x->columns / size, padded = round_up(size, kLanes);
     const Buffer<float> scratch(omp_get_max_threads() * 3 * padded);
@@ -29,7 +30,8 @@ QMOE_EXPORT int qmoe_gated_rms_norm(const Matrix* x, const Matrix* gate, const M
         store(values + i, gated);
       }
       const float factor = 1 / std::sqrt(reduce_sum(squares) / size + epsilon);
-      for (int64_t i = 0; i < size; i += kLanes) store(values + i, load(values + i) * factor * load(weights + i));
+      for (int64_t i = 0; i < size; i += kLanes)
+        store(values + i, load(values + i) * factor * load(weights + i));
       out->write(row, column, size, values);
     }
   });

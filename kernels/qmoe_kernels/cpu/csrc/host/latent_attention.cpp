@@ -2,7 +2,7 @@
 // first values are every head's value.
 //
 // The cache holds that vector once, so it cannot lie both ways as attention.cpp's tiles do. Instead the lanes
-// are query rows. Both products then broadcast the cache's scalars, and the softmax needs no sum across lanes.
+// are query rows. Both products then broadcast the cache's scalars, and the softmax stays within a lane.
 #include <omp.h>
 
 #include <limits>
@@ -72,7 +72,9 @@ struct LatentAttention {
     // queries and sums are [padded, kRows], and keys is [kChunk, padded].
     float *queries = scratch, *sums = queries + padded * kRows, *keys = sums + padded * kRows;
     std::fill_n(scratch, (2 * kRows + kChunk) * padded, 0.f);
-    const auto token_of = [&](int64_t r) { return batch.query_starts[task.sequence] + (task.first_row + r) / heads; };
+    const auto token_of = [&](int64_t r) {
+      return batch.query_starts[task.sequence] + (task.first_row + r) / heads;
+    };
     const auto head_of = [&](int64_t r) { return (task.first_row + r) % heads; };
     int32_t positions[kRows] = {};
     for (int64_t r = 0; r < task.rows; ++r) {
@@ -88,7 +90,8 @@ struct LatentAttention {
     for (int64_t first = 0; first < end; first += kChunk) {
       const int64_t count = std::min<int64_t>(kChunk, end - first);
       for (int64_t at = first; at < first + count; ++at)
-        cache.read(table[at / block_size], at % block_size * key_size, key_size, keys + (at - first) * padded);
+        cache.read(table[at / block_size], at % block_size * key_size, key_size,
+                   keys + (at - first) * padded);
       alignas(64) float scores[kChunk * kRows];
       for (int64_t j = 0; j < count; j += kBand)
         multiply(keys + j * padded, padded, 1, queries, key_size, nullptr, scores + j * kRows);
@@ -97,8 +100,9 @@ struct LatentAttention {
       QMOE_UNROLL(v, kVectors) {
         const auto score = [&](int64_t j) QMOE_LAMBDA {
           const f32v hidden = splat(-std::numeric_limits<float>::infinity());
-          return read<i32v>(positions + v * kLanes) >= int32_t(first + j) ? load(scores + j * kRows + v * kLanes)
-                                                                          : hidden;
+          return read<i32v>(positions + v * kLanes) >= int32_t(first + j)
+                     ? load(scores + j * kRows + v * kLanes)
+                     : hidden;
         };
         f32v top = greatest[v];
         for (int64_t j = 0; j < count; ++j) top = max(score(j), top);

@@ -98,7 +98,9 @@ struct StateSpace : Heads {
   struct Constants {
     float rate, bias, skip;
   };
-  Constants constants(int64_t head) const { return {rate.at(0, head), dt_bias.at(0, head), skip.at(0, head)}; }
+  Constants constants(int64_t head) const {
+    return {rate.at(0, head), dt_bias.at(0, head), skip.at(0, head)};
+  }
 
   void prepare(int64_t token, int64_t head, Constants of_head, Step& step) const {
     xbc.read(token, head * value_size, value_size, step.value);
@@ -187,7 +189,8 @@ class Recurrence {
     if (padded) std::fill_n(scratch, kSteps * step_size_, 0.f);
     if (padded || !batch_.past(sequence)) std::fill_n(state, rule_.key_size * values_, 0.f);
     if (!in_place && batch_.past(sequence))
-      each_run([&](int64_t from, int64_t to, int64_t n) { states_.read(block, offset + from, n, state + to); });
+      each_run(
+          [&](int64_t from, int64_t to, int64_t n) { states_.read(block, offset + from, n, state + to); });
 
     const auto constants = rule_.constants(head);
     for (int64_t token = first; token < end; token += kSteps) {
@@ -195,7 +198,8 @@ class Recurrence {
       Step steps[kSteps];
       for (int64_t t = 0; t < count; ++t) {
         float *by_key = scratch + t * step_size_, *by_value = by_key + 4 * keys_;
-        steps[t] = {by_key, by_key + keys_, by_key + 2 * keys_, by_key + 3 * keys_, by_value, by_value + values_, 0};
+        steps[t] = {
+            by_key, by_key + keys_, by_key + 2 * keys_, by_key + 3 * keys_, by_value, by_value + values_, 0};
         rule_.prepare(token + t, head, constants, steps[t]);
       }
       for (int64_t column = 0; column < values_; column += kStrip)
@@ -205,15 +209,16 @@ class Recurrence {
     }
 
     if (!in_place)
-      each_run([&](int64_t to, int64_t from, int64_t n) { states_.write(block, offset + to, n, state + from); });
+      each_run(
+          [&](int64_t to, int64_t from, int64_t n) { states_.write(block, offset + to, n, state + from); });
   }
 };
 
 }  // namespace
 
 // A row of `states` is one sequence's heads. host_recurrence.py describes the other arguments.
-QMOE_EXPORT int qmoe_delta_rule(const Batch* batch, const void* heads, const Matrix* states, const Matrix* out,
-                                const Matrix* qkv, const Matrix* gate, const Matrix* beta,
+QMOE_EXPORT int qmoe_delta_rule(const Batch* batch, const void* heads, const Matrix* states,
+                                const Matrix* out, const Matrix* qkv, const Matrix* gate, const Matrix* beta,
                                 const Matrix* log_rate, const Matrix* gate_bias, float lower_bound) {
   return guarded([&] {
     const DeltaRule rule{read<Heads>(heads), *qkv, *gate, *beta, *log_rate, *gate_bias, lower_bound};
@@ -221,9 +226,9 @@ QMOE_EXPORT int qmoe_delta_rule(const Batch* batch, const void* heads, const Mat
   });
 }
 
-QMOE_EXPORT int qmoe_state_space(const Batch* batch, const void* heads, const Matrix* states, const Matrix* out,
-                                 const Matrix* xbc, const Matrix* dt, const Matrix* rate, const Matrix* dt_bias,
-                                 const Matrix* skip) {
+QMOE_EXPORT int qmoe_state_space(const Batch* batch, const void* heads, const Matrix* states,
+                                 const Matrix* out, const Matrix* xbc, const Matrix* dt, const Matrix* rate,
+                                 const Matrix* dt_bias, const Matrix* skip) {
   return guarded([&] {
     const StateSpace rule{read<Heads>(heads), *xbc, *dt, *rate, *dt_bias, *skip};
     Recurrence(rule, *batch, *states, *out).run();
