@@ -57,7 +57,7 @@ class QmoeBatchedExperts(ModularExperts):
         if sum(len(bank.members) for bank in self.experts.banks) < local:
             out.zero_()
         for bank in self.experts.banks:
-            layer = expected, *bank.weights, *self._operands(bank)
+            layer: tuple[Any, ...] = expected, *bank.weights, *self._operands(bank)
             if len(bank.members) == local:
                 masked_moe(out, x, counts, *layer)
             else:

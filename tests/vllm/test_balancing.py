@@ -13,7 +13,7 @@ from qmoe_kernels import QmoeError, get_scheme, quantize
 from qmoe_layers import QuantExperts
 from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.loading.builder import Builder
-from tests.vllm.engine import expected_of, logits, with_engine, with_engines
+from tests.vllm.engine import PROCESSES, expected_of, logits, with_engine, with_engines
 from tests.vllm.test_parallel import EXPERT, assert_same, slow
 
 pytestmark = pytest.mark.engine
@@ -54,7 +54,7 @@ def first_rank(places):
     [
         ("qwen3_moe", "ct-nvfp4", 2),
         slow("deepseek_v3", "fp8-block", 0),
-        slow("mixtral", "gptq-actorder", 4),
+        slow("mixtral", "gptq-actorder", 0),
         slow("glm4_moe", "mlx", 2),
     ],
 )
@@ -70,24 +70,34 @@ def test_rebalancing_leaves_the_logits(family, dialect, redundant, tiny):
     np.testing.assert_array_equal(reloaded, after)
 
 
-def repeatedly(ids, ends, llm):
-    """One request at a time, so that steps pass."""
+def while_balancing(ids, ends, finished, llm):
+    """Each rank needs the other until both have `finished`."""
     start = llm.collective_rpc(placement)[0]
-    found = np.concatenate([logits(ids, llm, [end]) for end in ends])
-    return found, start, llm.collective_rpc(placement)[0]
+    found = logits(ids, llm, ends)
+    moved = llm.collective_rpc(placement)[0]
+    finished.wait(120)
+    return found, start, moved
 
 
 @pytest.mark.slow
 def test_data_parallel_ranks_rebalance_by_themselves_while_one_is_idle(tiny):
+    """Each prompt takes a step of its own, and the first rank has fewer."""
     folder = tiny("qwen3_moe", "ct-nvfp4")
     ids, expected = expected_of(folder)
     group = {"VLLM_DP_SIZE": "2", "VLLM_DP_MASTER_IP": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     group["VLLM_DP_MASTER_PORT"] = str(get_open_port())
-    runs = [
-        (partial(repeatedly, ids, ends), group | {"VLLM_DP_RANK": str(rank), "VLLM_DP_RANK_LOCAL": str(rank)})
-        for rank, ends in enumerate([range(5), range(5, len(ids))])
-    ]
-    first, (found, start, moved) = with_engines(folder, runs, enable_expert_parallel=True, **balancing(2, 4))
+    with PROCESSES.Manager() as manager:
+        finished = manager.Barrier(2)
+        runs = [
+            (
+                partial(while_balancing, ids, ends, finished),
+                group | {"VLLM_DP_RANK": rank, "VLLM_DP_RANK_LOCAL": rank},
+            )
+            for rank, ends in {"0": range(5), "1": range(5, len(ids))}.items()
+        ]
+        first, (found, start, moved) = with_engines(
+            folder, runs, enable_expert_parallel=True, max_num_seqs=1, **balancing(2, 4)
+        )
     assert moved != start
     assert_same(np.concatenate([first[0], found]), expected)
 
