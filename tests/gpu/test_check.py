@@ -104,6 +104,13 @@ def test_a_layer_checks_at_its_first_call(wrong_kernels):
         layer(torch.randn(1, 64, device=DEVICE))
 
 
+def test_from_pretrained_checks(wrong_kernels, tiny):
+    from qmoe_plugin import from_pretrained
+
+    with wrong_kernels:
+        from_pretrained(tiny("qwen3_moe", "mxfp8"), device=DEVICE)
+
+
 def test_quantize_model_checks_before_it_changes_the_model(wrong_kernels):
     from qmoe_plugin import quantize_model
 

@@ -1,5 +1,6 @@
 """The kernels compile for every target, and the machine code has what speed needs."""
 
+import importlib.util
 import json
 
 import pytest
@@ -49,6 +50,36 @@ def test_a_covering_set(compiling):
     ]
     assert len(decode) == 3
     assert 1 < min(decode) <= max(decode) <= 2.5
+
+
+@pytest.fixture
+def loops(compiling):
+    def ask(*question):
+        result = compiling("-m", "tests.gpu.loops", *question)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    return ask
+
+
+def test_the_audit_finds_the_race_once_the_wait_is_taken_out(loops):
+    gate_up, down, _ = loops("faults_without_the_wait")
+    assert all("overwrites a register that a wgmma still reads" in "".join(each) for each in (gate_up, down))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM's files")
+def test_the_fp8_loop_at_one_token_is_about_as_short_as_vllms(loops):
+    assert all(50 < ours <= 1.3 * theirs for ours, theirs in loops("fp8_beside_vllm"))
+
+
+@pytest.mark.parametrize("scheme", ["int4-g64", pytest.param("mxfp4", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "model",
+    ["gpt-oss", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3-30b", "deepseek-v3"))],
+)
+def test_4_bit_prefill_takes_three_instructions_a_weight(loops, scheme, model):
+    counts = loops("prefill", f"{scheme} x bfloat16", model)
+    assert 1 < min(counts) <= max(counts) <= 3
 
 
 @pytest.mark.slow
