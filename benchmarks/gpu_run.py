@@ -82,10 +82,8 @@ class Run:
         return [Step(f"kernels for {self.target}", [*QMOE, "doctor", "--compile-for", self.target, *only])]
 
     def doctor(self) -> list[Step]:
-        doctor, repeats = (
-            [*QMOE, "doctor", *(["--only", "mxfp4"] * self.rehearse)],
-            2 if self.rehearse else 200,
-        )
+        doctor, repeats = [*QMOE, "doctor"], 2 if self.rehearse else 200
+        doctor += ["--only", "int4-g64 x bfloat16", "--repeats", "2"] * self.rehearse
         return [
             Step("each variant", doctor, self._kernels, share=2),
             Step(f"{repeats} repeats of each variant", [*doctor, "--repeats", str(repeats)], self._kernels),

@@ -82,7 +82,8 @@ def _trials(sample: "Sample", device: "torch.device", repeats: int) -> list["Tri
     from qmoe_kernels import pack
     from qmoe_kernels.selfcheck import EmbeddingTrial, MatmulTrial, MoeTrial
 
-    shapes = ((256, 1024), (16, 256, 1024), (16, 1024, 128))
+    hidden, experts = (1024, 16) if device.type == "cuda" else (128, 4)
+    shapes = (256, hidden), (experts, 256, hidden), (experts, hidden, 128)
     linear, gate_up, down = (pack(sample.weight(shape, device)) for shape in shapes)
     return [
         EmbeddingTrial(linear, sample.dtype, repeats=repeats),

@@ -123,11 +123,11 @@ def _layer_workloads(sample: Sample, thorough: bool) -> Workloads:
 def workloads(target: Target) -> Workloads:
     """Decode and prefill in each format that the target runs, and the other ops. On sm90, all candidates."""
     found: Workloads = {}
-    with assuming(target):
+    with assuming(target), use_backend("triton"):
         for sample in SAMPLES:
             if sample.inputs is None or is_native(sample.inputs, target):
                 found |= _layer_workloads(sample, target.name == "sm90" and sample.name in _THOROUGH)
-    return found | library_calls(_CPU)
+        return found | library_calls(_CPU)
 
 
 def launches(call: Callable[[], object], target: Target) -> list[Launch]:
@@ -140,6 +140,9 @@ def _expected_instruction(plan: Plan) -> str:
     capability, scaled = plan.target.capability, plan.step is steps.block_scaled and plan.native
     if not capability:
         return "v_mfma_scale" if scaled else "v_mfma"
+    if plan.rows < 16:
+        # For so short a tile, Triton 3.6 takes the older instruction.
+        return "mma"
     return "block_scale" if scaled else {90: "wgmma", 100: "tcgen05.mma"}.get(capability, "mma.sync")
 
 
