@@ -13,6 +13,7 @@ from qmoe_kernels.selfcheck.samples import SAMPLES
 from qmoe_kernels.triton.launching.compiling import variant
 from qmoe_kernels.triton.launching.launch import _compile_and_run, assuming
 from qmoe_kernels.triton.launching.target import TARGETS
+from qmoe_kernels.triton.tuning import search
 
 NAMED = {sample.name: sample for sample in SAMPLES}
 COUNTS = sorted(
@@ -36,6 +37,8 @@ def inputs(tokens, width, top_k=2):
 def only_warming(monkeypatch):
     """Recorded launches give no results to compare."""
     monkeypatch.setattr(selfcheck.Trial, "verify", lambda trial, tokens: trial.batch(tokens)())
+    monkeypatch.setattr(search, "INTERPRETED", False)
+    monkeypatch.setattr(search, "compile_ahead", lambda launches, seconds: None)
     monkeypatch.setattr(selfcheck, "_checked", set())
 
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from qmoe_kernels import QmoeError
 from qmoe_kernels.triton.launching.launch import INTERPRETED
 from qmoe_kernels.triton.launching.target import TARGETS
-from qmoe_kernels.triton.tuning import cache, search
+from qmoe_kernels.triton.tuning import cache
 from qmoe_kernels.triton.tuning.choices import RANGES, Problem
 from qmoe_kernels.triton.tuning.search import Tuner, allowed_seconds
 from qmoe_plugin.cli.app import app
@@ -184,7 +184,6 @@ def test_a_bad_time_limit(text, monkeypatch):
 
 
 def test_the_command_prints_each_gain(tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "RANGES", RANGES[:2])
     monkeypatch.setenv("QMOE_BACKEND", "triton")
     arguments = "--shape", "2,1,64,32", "--tokens", "2", "--json", str(tmp_path / "times.json")
     result = CliRunner().invoke(app, ["tune", *arguments, "--device", "cpu" if INTERPRETED else "cuda"])

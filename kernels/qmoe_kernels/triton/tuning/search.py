@@ -119,7 +119,9 @@ class Tuner:
     def _contests(self, subject: Subject) -> list[Contest]:
         if is_batch_invariant():
             return [Contest(subject, RANGES[-1], [subject.problem.invariant()])]
-        return [Contest(subject, end, subject.problem.candidates(end)) for end in RANGES]
+        # The interpreter compiles nothing, so it need not prepare for batches that it is too slow to check.
+        ends = [end for end in RANGES if not INTERPRETED or end < 2 * subject.most_tokens]
+        return [Contest(subject, end, subject.problem.candidates(end)) for end in ends]
 
     def _adopt(self, wishes: list[tuple[Contest, Record | None]]) -> None:
         """Give each contest the record's winner, or else the first candidate that passes."""
