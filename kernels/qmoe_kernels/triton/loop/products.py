@@ -8,7 +8,7 @@ from torch import Tensor
 from qmoe_kernels.packed import PackedWeight
 from qmoe_kernels.triton.launching.launch import aligned, cdiv, launch
 from qmoe_kernels.triton.layouts.operands import Operand
-from qmoe_kernels.triton.loop import copies, inputs
+from qmoe_kernels.triton.loop import copies, inputs, steps
 from qmoe_kernels.triton.loop.inputs import Input
 from qmoe_kernels.triton.loop.kernel import Output, Plan, product
 
@@ -34,15 +34,11 @@ def run(
         # More than fit at once, so that a processor that finishes early takes another.
         blocks = min(blocks, 8 * plan.target.processors)
     arguments = (x, w, copier, out, route, count, groups, slots, plan)
-    launch(
-        product,
-        (blocks, splits),
-        out.data.device,
-        *arguments,
-        dependent=dependent,
-        num_warps=plan.warps,
-        num_stages=plan.stages,
-    )
+    options = {"num_warps": plan.warps, "num_stages": plan.stages}
+    if plan.rows <= 16 and plan.step is steps.block_scaled and plan.target.capability // 10 == 12:
+        # Left to itself, the assembler may spill to fit one more block on a processor.
+        options["maxnreg"] = 255
+    launch(product, (blocks, splits), out.data.device, *arguments, dependent=dependent, **options)
 
 
 def output(

@@ -1,6 +1,6 @@
 """The tuner: for each layer and range of tokens, the fastest candidate that passes the check.
 
-Every range first gets a choice that passes, however long that takes. The other candidates then take turns,
+Every range first gets a choice that passes, which serving needs anyway. The other candidates then take turns,
 one for each range in a round, until none is left or the time is up.
 """
 
@@ -84,7 +84,7 @@ class Tuner:
 
     def run(self, subjects: Sequence[Subject]) -> list[str]:
         """Set every problem's choices, and say why any candidates were dropped. The first are tuned first."""
-        deadline, allowed = self.clock() + self.seconds, allowed_seconds() > 0
+        allowed = allowed_seconds() > 0
         wishes: list[tuple[Contest, Record | None]] = []
         searched: list[tuple[list[Contest], Record | None]] = []
         for subject in subjects:
@@ -98,6 +98,7 @@ class Tuner:
         self._adopt(wishes)
         if searched:
             logger.info("qmoe: tuning %d kinds of layer, for up to %.0f s", len(searched), self.seconds)
+        deadline = self.clock() + self.seconds
         finished = self._search([contest for contests, _ in searched for contest in contests], deadline)
         for contests, old in searched:
             agreed = self._agree(contests, old, finished)
