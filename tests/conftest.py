@@ -2,6 +2,10 @@ import functools
 import os
 import tempfile
 
+# Threads that spin while they wait would take the cores from the other worker. OpenMP reads this as it loads.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 
@@ -19,6 +23,14 @@ _cache = tempfile.TemporaryDirectory()
 os.environ["QMOE_CACHE_DIR"] = _cache.name
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """A file's tests share fixtures that are slow to make, so they stay in one process."""
+    from xdist.scheduler import LoadFileScheduling
+
+    return LoadFileScheduling(config, log)
 
 
 def pytest_runtest_setup(item):
