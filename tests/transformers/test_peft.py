@@ -119,6 +119,7 @@ def test_the_experts_parameters_hold_nothing_and_refuse_other_uses():
         model.model.layers[0].self_attn.q_proj.weight = None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

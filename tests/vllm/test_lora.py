@@ -142,7 +142,7 @@ def test_adapters_share_a_batch_and_take_turns_in_slots(tmp_path):
 @pytest.mark.parametrize(
     ("family", "dialect", "options"),
     [
-        ("gpt_oss", "mxfp4", TENSOR),
+        slow("gpt_oss", "mxfp4", TENSOR),
         slow("mixtral", "gptq-actorder", TENSOR),
         slow("qwen3_moe", "ct-nvfp4", EXPERT),
         slow("qwen3_moe", "ct-nvfp4", {"lora_target_modules": ["experts", "qkv_proj", "o_proj"]}),
@@ -261,6 +261,8 @@ def test_the_example_trains_an_adapter_that_serves(tmp_path, monkeypatch, capsys
         ("mixtral", "fp8-tensor", {"target_modules": "all-linear", "use_rslora": True}),
         ("qwen3_moe", "mxfp8", {"target_modules": ["gate_proj", "up_proj"], "use_rslora": True}),
         ("deepseek_v3", "fp8-block", {"target_modules": "all-linear"}),
+        ("qwen2_moe", "awq", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
+        ("qwen3_next", "fp8-block", {"target_modules": "all-linear"}),
         ("gpt_oss", "mxfp4", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
         ("llama4", "ct-mixed", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
         ("nemotron_h", "fp8-tensor", {"target_parameters": ["experts.up_proj", "experts.down_proj"]}),

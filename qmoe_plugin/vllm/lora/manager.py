@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.layers.fused_moe import MoERunner
-from vllm.model_executor.models import supports_lora
 
 from qmoe_kernels import QmoeError
 from qmoe_kernels.selfcheck import check
@@ -36,8 +35,6 @@ class Refiller(nn.Module):
 
 def prepare_for_adapters(model: Any, vllm_config: Any) -> None:
     """For a model that has no weights yet. vLLM makes its manager once they are loaded."""
-    if not supports_lora(model):
-        raise QmoeError(f"vLLM does not support LoRA (--enable-lora) on {type(model).__name__}")
     layers = {
         name: module.routed_experts
         for name, module in model.named_modules()

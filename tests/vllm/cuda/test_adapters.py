@@ -104,6 +104,7 @@ def start_with_sequence_parallel_experts(folder, **flags):
         start_without_reading(folder, **flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("targets", "cause"), [(None, "does not work with sequence-parallel"), (["o_proj"], "a tensor was read")]
 )
