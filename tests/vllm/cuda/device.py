@@ -5,6 +5,7 @@ streams or graph capture. `pretend` changes a process for good, and must come be
 """
 
 import ctypes
+import importlib
 import os
 import subprocess
 import tempfile
@@ -54,6 +55,7 @@ def pretend():
         VLLM_PLUGINS="qmoe",
         QMOE_BACKEND="reference",
         HF_HUB_OFFLINE="1",
+        FLASHINFER_NO_DOWNLOAD="1",
         HF_HUB_DISABLE_PROGRESS_BARS="1",
         TRANSFORMERS_VERBOSITY="error",
         VLLM_NO_USAGE_STATS="1",
@@ -98,7 +100,7 @@ def allocate_on_the_cpu():
 
     for name in ("empty", "zeros", "ones", "full", "arange", "tensor"):
         setattr(torch, name, on_the_cpu(getattr(torch, name)))
-    torch.cuda.device = torch.accelerator.device_index = nullcontext
+    torch.cuda.device = nullcontext
 
 
 def _load_driver():
@@ -117,10 +119,12 @@ def _pretend_in_torch():
     torch.cuda.get_device_name = lambda *_, **__: CARD.name
     torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
     torch.cuda.is_current_stream_capturing = lambda: False
+    torch.accelerator.device_index = nullcontext
 
 
 def _pretend_in_tensors():
-    """It comes after vLLM's imports, in which Inductor looks these functions up."""
+    # Inductor must find torch's own functions as it is imported.
+    importlib.import_module("torch._inductor.compile_fx")
     torch.Tensor.is_cuda = property(lambda tensor: not tensor.is_meta)
 
     def widening(multiply):

@@ -85,10 +85,12 @@ def silence_libraries():
     from tilelang.jit import JITImpl
     from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16, ll_fp32w
     from vllm.utils import deep_gemm
+    from vllm.utils import flashinfer as vllm_flashinfer
 
     compiled = _Idle(n_regs=32, metadata=SimpleNamespace(shared=0))
     triton.runtime.JITFunction.run = triton.runtime.Autotuner.run = lambda *_, **__: compiled
     cute.compile, JITImpl.compile, JITImpl.__call__ = _Compiler(), _Compiler(), _nothing
+    vllm_flashinfer.has_nvidia_artifactory = lambda: False  # On sm100 vLLM would ask NVIDIA's server.
     deep_gemm._import_deep_gemm = _Idle
     ll_bf16.is_available = ll_fp32w.is_available = lambda: False
     flashinfer.norm.gemma_rmsnorm, flashinfer.norm.gemma_fused_add_rmsnorm = _like_input, _nothing
