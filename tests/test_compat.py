@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from qmoe_kernels import compat as torch_compat
 from qmoe_plugin.models import compat as transformers_compat
 from qmoe_plugin.vllm import compat as vllm_compat
 from tests.tiny.families import config_of, random_model
+from tests.vllm.engine import PROCESSES
 
 
 def ignore(*arguments):
@@ -160,10 +162,21 @@ def parameters_of(function):
     return list(inspect.signature(function).parameters)
 
 
+def parameters_by_name(name):
+    return parameters_of(pkgutil.resolve_name(name))
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with ProcessPoolExecutor(1, PROCESSES) as pool:
+        yield pool
+
+
 @pytest.mark.engine
 @pytest.mark.parametrize("name", VLLM_SIGNATURES)
-def test_vllms_functions(name):
-    assert parameters_of(pkgutil.resolve_name(name)) == VLLM_SIGNATURES[name].split()
+def test_vllms_functions(name, pool):
+    """In a new process, since starting an engine replaces some of them."""
+    assert pool.submit(parameters_by_name, name).result() == VLLM_SIGNATURES[name].split()
 
 
 @pytest.mark.engine

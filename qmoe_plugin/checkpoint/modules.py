@@ -12,6 +12,8 @@ from qmoe_plugin.checkpoint.raw import RawTensor
 _STACKED_PARAMETER = re.compile(
     r"(.*\.experts\.(?:(?:gate_up|gate|up|down)_proj|w(?:13|2)_weight))(?:_(\w+))?"
 )
+_SHARD = re.compile(r"(.*)\.shard_\d+")
+_TABLE_SCALES = {"weight_scale", "weight_scale_2"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,3 +73,15 @@ def group_modules(tensors: Iterable[tuple[str, RawTensor]]) -> list[Module]:
             raise QmoeError(f"{other.name} and {tensor.name} are both present; expected only one")
         modules[module].parts[suffix] = tensor
     return list(modules.values())
+
+
+def with_shared_scales(modules: list[Module]) -> list[Module]:
+    """A table that is stored as `shard_0`, `shard_1` and so on may keep one scale for all, beside them."""
+    owners = {module.name: match[1] for module in modules if (match := _SHARD.fullmatch(module.name))}
+    tables = set(owners.values())
+    shared = {x.name: x.parts for x in modules if x.name in tables and x.parts.keys() <= _TABLE_SCALES}
+    for module in modules:
+        for suffix, scale in shared.get(owners.get(module.name, ""), {}).items():
+            if (own := module.parts.setdefault(suffix, scale)) is not scale:
+                raise QmoeError(f"{own.name} and {scale.name} are both present; expected only one")
+    return [module for module in modules if module.name not in shared]

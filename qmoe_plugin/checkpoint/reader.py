@@ -22,7 +22,7 @@ from qmoe_plugin.checkpoint.headers import Header
 from qmoe_plugin.checkpoint.hub import HubRepository
 from qmoe_plugin.checkpoint.mimo import split_fused_qkv
 from qmoe_plugin.checkpoint.mistral import standard_name, with_halved_rotary
-from qmoe_plugin.checkpoint.modules import group_modules
+from qmoe_plugin.checkpoint.modules import group_modules, with_shared_scales
 from qmoe_plugin.checkpoint.raw import RawTensor
 
 
@@ -114,7 +114,7 @@ def _describe(folder: Path | None, config: Config, header: Header) -> Checkpoint
     if in_mistrals_layout := family.mistral and "tok_embeddings.weight" in header.tensors:
         named = [(standard_name(name, config), tensor) for name, tensor in named]
     modules = group_modules((renamed(dialect.rename(name), family.renames), x) for name, x in named)
-    modules, restored_weights = dialect.restore(modules)
+    modules, restored_weights = dialect.restore(with_shared_scales(modules))
     modules, split_weights = split_fused_qkv(modules, dialect, config)
     weights, tensors = restored_weights | split_weights, {}
     blocks, modules = split_experts(modules)

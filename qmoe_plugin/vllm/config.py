@@ -46,6 +46,12 @@ def _avoid_mega_attention(vllm_config: Any) -> None:
         attention.backend = plain
 
 
+def _hold_ngram_table_as_floats(vllm_config: Any) -> None:
+    """With this key, Qwen4 would take the table's codes itself, where qmoe's loader gives it their values."""
+    if hasattr(config := vllm_config.model_config.hf_text_config, "ple_embedding_dtype"):
+        config.ple_embedding_dtype = None
+
+
 class QmoeConfig(QuantizationConfig):
     # The loader sets these for a checkpoint with KV scales for each head.
     kv_cache_scheme: dict[str, Any] | None = None
@@ -100,6 +106,7 @@ class QmoeConfig(QuantizationConfig):
             _count_mixtrals_experts(vllm_config)
             ask_for_scheduler(vllm_config)
             _avoid_mega_attention(vllm_config)
+            _hold_ngram_table_as_floats(vllm_config)
 
     def get_linear_format(self, prefix: str) -> str:
         """Models fuse the projections whose formats are equal, and qmoe can fuse any."""

@@ -13,6 +13,7 @@ from qmoe_kernels.ops.library import define
 from qmoe_kernels.ops.settings import Settings, applying, call_with, needs_gradient, read_call
 from qmoe_kernels.packed import PackedWeight, Weight, WeightSpec, as_packed
 from qmoe_kernels.protocol.backend import get_backend
+from qmoe_kernels.protocol.options import DEFAULTS
 
 
 def matmul(
@@ -50,11 +51,14 @@ def _kernel(
     x: Tensor, operands: list[Tensor], key: str, bias: Tensor | None, transposed: bool, call: str
 ) -> Tensor:
     weight = PackedWeight.from_operands(operands, key)
+    backend, empty = get_backend(weight.spec.backend), 0 in (*x.shape, *weight.shape)
+    if not call and not empty:
+        return backend.matmul(x, weight, bias, DEFAULTS, transposed)
     with applying(call, x) as options:
-        if 0 in (*x.shape, *weight.shape):
+        if empty:
             out = x.new_zeros(len(x), weight.shape[transposed], dtype=torch.float32)
             return options.finish(out if bias is None else out + bias, x.dtype)
-        return get_backend(weight.spec.backend).matmul(x, weight, bias, options, transposed)
+        return backend.matmul(x, weight, bias, options, transposed)
 
 
 def _fake(

@@ -18,6 +18,7 @@ _PROJECTIONS = (
     rf"{_EXPERTS}|\.(q|k|v|o|q_a|q_b|kv_b|gate|up|down|out)_proj$|kv_a_proj_with_mqa$|in_proj_(qkv|z)$"
     r"|indexer\.(wk|wq_b)$|\.shared_experts\.w\d$|attn\.(wq_a|wq_b|wkv|wo_a|wo_b)$"
 )
+_TABLE, _TABLE_SCALE = r"ngram_embedding$", 2.0**-6
 _BLOCKS = DIALECTS["fp8-block"].settings
 _fp8_block = partial(encoders.fp8, block=(128, 128), suffix="weight_scale_inv")
 _nvfp4 = DIALECTS["modelopt-nvfp4"].encode
@@ -44,6 +45,12 @@ def _v4_fp4(weight):
         "weight": parts["weight"].view(torch.int8),
         "scale": parts["scale"].view(torch.float8_e8m0fnu),
     }, real
+
+
+def _table_fp8(weight):
+    codes = (weight / _TABLE_SCALE).to(torch.float8_e4m3fn)
+    shards = {f"shard_{number}.weight": rows for number, rows in enumerate(codes.chunk(2))}
+    return shards | {"weight_scale": torch.tensor([_TABLE_SCALE])}, codes.float() * _TABLE_SCALE
 
 
 _FP8 = Format("FP8 blocks", _BLOCKS, {_PROJECTIONS: _fp8_block})
@@ -97,7 +104,10 @@ PUBLISHED = {
         ),
     ),
     "Qwen3.5": ("Qwen3_5MoeForConditionalGeneration", _FP8),
-    "Qwen4": ("Qwen4ExpForConditionalGeneration", _FP8),
+    "Qwen4": (
+        "Qwen4ExpForConditionalGeneration",
+        Format("FP8 blocks, FP8 n-gram table", _BLOCKS, _FP8.encoders | {_TABLE: _table_fp8}),
+    ),
     "MiniMax M2": ("MiniMaxM2ForCausalLM", _FP8),
     "MiniMax M3": (
         "MiniMaxM3SparseForConditionalGeneration",
@@ -143,6 +153,9 @@ def write_published(family, source, folder, twin):
     save_file(floats, twin / "model.safetensors")
     config = json.loads((source / "config.json").read_text()) | form.config
     config["quantization_config"] = form.settings
+    if _TABLE in form.encoders:
+        assert any(name.endswith("ngram_embedding.weight_scale") for name in stored)
+        config["text_config"]["ple_embedding_dtype"] = "float8_e4m3fn"
     files = "config.json", "model.safetensors"
     if "Mistral" in form.label:
         files = "params.json", "consolidated.safetensors"
