@@ -10,6 +10,7 @@ import signal
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import psutil
 
@@ -75,4 +76,7 @@ def forked(function, *args, **kwargs):
 def pretended_gpu():
     """Gives `forked`, for a process that is not prepared. Functions must be importable."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare) as pool:
+        # Small blocks that glibc keeps at hand would escape `zero_fresh_memory`.
+        with patch.dict(os.environ, GLIBC_TUNABLES="glibc.malloc.tcache_count=0"):
+            pool.submit(int)
         yield lambda function, *args, **kwargs: pool.submit(forked, function, *args, **kwargs).result()
