@@ -1,5 +1,1 @@
-# For when memory is short. Use it with --calibrate. MLX format.
-default: int6-g64
-embeddings: int6-g64
-modules:
-  "*.experts": int3-g64
+../../qmoe_plugin/loading/recipes/int3-small.yaml

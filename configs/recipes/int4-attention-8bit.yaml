@@ -1,4 +1,1 @@
-# 4-bit experts. Attention is a small part of an MoE, and loses the most from rounding. MLX format.
-default: int8-g64
-modules:
-  "*.experts": int4-g64
+../../qmoe_plugin/loading/recipes/int4-attention-8bit.yaml

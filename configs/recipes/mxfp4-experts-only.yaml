@@ -1,4 +1,1 @@
-# As gpt-oss is published: only the routed experts are quantized. compressed-tensors format.
-default: float
-modules:
-  "*.experts": mxfp4
+../../qmoe_plugin/loading/recipes/mxfp4-experts-only.yaml

@@ -1,4 +1,1 @@
-# NVFP4 experts, and FP8 for every other projection. compressed-tensors format.
-default: fp8-channel
-modules:
-  "*.experts": nvfp4
+../../qmoe_plugin/loading/recipes/nvfp4-experts-fp8.yaml

@@ -21,6 +21,8 @@ from qmoe_plugin.checkpoint.roles import Role, role_of
 MAX_RECIPE_BYTES = 256_000
 MAX_PATTERN_LENGTH = 256
 
+SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
+
 _KEPT_IN_FLOAT = (Role.ROUTER, Role.OTHER)
 
 
@@ -175,7 +177,7 @@ def _read(path: Path) -> Recipe:
 
 
 def load_recipe(recipe: Recipe | Scheme | str | os.PathLike[str]) -> Recipe:
-    """A recipe from a scheme, a scheme's name or the path of a YAML file."""
+    """A recipe from a scheme, the name of a scheme or of a shipped recipe, or the path of a YAML file."""
     if isinstance(recipe, Recipe):
         return recipe
     if isinstance(recipe, Scheme):
@@ -183,9 +185,11 @@ def load_recipe(recipe: Recipe | Scheme | str | os.PathLike[str]) -> Recipe:
     if isinstance(recipe, str) and re.fullmatch(r"[\w-]*", recipe):
         try:
             return Recipe(get_scheme(recipe.lower()))
-        except QmoeError:
+        except QmoeError as error:
             if not os.path.isfile(recipe):
-                raise
+                if recipe.lower() not in SHIPPED:
+                    raise QmoeError(f"{error}. The shipped recipes are {', '.join(SHIPPED)}") from None
+                recipe = SHIPPED[recipe.lower()]
     if not isinstance(recipe, str | os.PathLike):
         raise QmoeError(f"a recipe is a scheme or the path of a YAML file, found {type(recipe).__name__}")
     path = Path(recipe).expanduser()

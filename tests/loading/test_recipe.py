@@ -169,3 +169,13 @@ def matrix_of(model, family, name):
     if role == "down_proj":
         return parameters[f"{experts}.down_proj"][int(number)]
     return parameters[f"{experts}.gate_up_proj"][int(number)].chunk(2)[role == "up_proj"]
+
+
+def test_shipped_recipes_go_by_name_unless_a_file_has_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert {path.stem for path in READY} == set(PROMISED)
+    assert all(load_recipe(path.stem) == load_recipe(path) for path in READY)
+    with pytest.raises(QmoeError, match="shipped recipes are int3-small, int4-attention-8bit"):
+        load_recipe("int3-smal")
+    Path("int3-small").write_text("default: nvfp4")
+    assert load_recipe("int3-small") == load_recipe("nvfp4")

@@ -33,6 +33,8 @@ def test_an_install_serves(source, tmp_path):
     assert str(tmp_path) in run(
         python, "-c", "import qmoe_kernels; print(qmoe_kernels.__file__)", cwd=tmp_path
     )
+    program = "from qmoe_plugin.loading.recipe import load_recipe; print(load_recipe('int3-small').default)"
+    assert run(python, "-c", program, cwd=tmp_path) == "int6-g64\n"
     folder = write_tiny(tmp_path / "model", "qwen3_moe", "ct-nvfp4")
     with serving(tmp_path, folder, "--quantization=qmoe", "--skip-tokenizer-init", python=python) as served:
         assert_predicts(*served, folder)

@@ -1,0 +1,5 @@
+# For when memory is short. Use it with --calibrate. MLX format.
+default: int6-g64
+embeddings: int6-g64
+modules:
+  "*.experts": int3-g64
