@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from qmoe_plugin.cli.inspect import printable
+from qmoe_plugin.cli.showing import printable
 
 COMMANDS = ("convert", "inspect", "compare", "bench", "tune", "doctor")
 

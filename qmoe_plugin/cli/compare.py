@@ -28,8 +28,12 @@ def compare(
         typer.Option(help="Draw quality against size, and error by layer and expert, to this file."),
     ] = None,
     device: Annotated[str, typer.Option(help="Where to compute, such as cuda.")] = "cpu",
+    card: Annotated[
+        bool, typer.Option("--card", help="Write the figures into the cards that `qmoe convert` made.")
+    ] = False,
 ) -> None:
     """Measure what quantizing cost: KL divergence, top-1 agreement, perplexity and router agreement."""
+    from qmoe_plugin.convert.card import check_card, record_quality
     from qmoe_plugin.evaluate.running import needing
 
     with needing("transformers", "`qmoe compare`"):
@@ -38,6 +42,9 @@ def compare(
         with needing("matplotlib", "--plot"):
             from qmoe_plugin.evaluate import plots
         plots.check_plot_path(plot)
+    carded = [Path(name).expanduser() for name in quantized if card]
+    for folder in carded:
+        check_card(folder)
     with progress_bars() as progress:
         comparison = quality.compare(
             base, quantized, text, tokens=tokens, by_expert=bool(plot), device=device, progress=progress
@@ -46,6 +53,8 @@ def compare(
         print(json.dumps(dataclasses.asdict(comparison), indent=2))
     else:
         _print_table(comparison)
+    for folder, model in zip(carded, comparison.models[1:], strict=False):
+        record_quality(folder, comparison, model)
     if plot:
         plots.plot_comparison(comparison, plot)
 

@@ -1,13 +1,16 @@
 """`qmoe convert`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-from qmoe_plugin.cli.inspect import printable
+from qmoe_plugin.cli.showing import argument, megabytes, needs, printable, verdict
+
+if TYPE_CHECKING:
+    from qmoe_plugin.convert.summary import Converted
 
 
 def progress_bars() -> Progress:
@@ -20,7 +23,7 @@ def convert(
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     recipe: Annotated[
         str | None,
-        typer.Option(help="A scheme such as int4-g64, or a YAML file. Without one, schemes are kept."),
+        typer.Option(help="A scheme, a shipped recipe or a YAML file. Without one, schemes are kept."),
     ] = None,
     format: Annotated[
         str | None,
@@ -46,6 +49,9 @@ def convert(
         str, typer.Option(help="The size of a file, and so of what is held in memory.")
     ] = "1GB",
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what would be written, and whether it would fit.")
+    ] = False,
 ) -> None:
     """Quantize a model, or change its format. If it is interrupted, the same command resumes."""
     from qmoe_plugin.convert import job
@@ -54,26 +60,36 @@ def convert(
     from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE
 
     text = None if calibrate is None else Path(calibrate)
-    with progress_bars() as progress:
-        done = job.convert(
-            source,
-            out,
-            recipe,
-            Options(format, activations, search, device),
-            size=None if size is None else parse_size(size),
-            bits=bits,
-            calibration=CALIBRATION_SAMPLE if calibrate == "builtin" else text,
-            tokens=tokens,
-            shard_bytes=parse_size(shard_size),
-            revision=revision,
-            progress=progress,
-        )
-    print(
-        f"Wrote {out}: {done.format}, {done.nbytes / 1e6:,.1f} MB, {done.bits_per_weight:.2f} bits per weight"
+    options = Options(format, activations, search, device)
+    settings: dict[str, Any] = dict(
+        size=None if size is None else parse_size(size),
+        bits=bits,
+        calibration=CALIBRATION_SAMPLE if calibrate == "builtin" else text,
+        tokens=tokens,
+        shard_bytes=parse_size(shard_size),
+        revision=revision,
     )
+    if dry_run:
+        planned = job.dry_run(source, out, recipe, options, **settings)
+        _report("Would write", out, planned.output)
+        print(needs(planned.footprint), verdict(planned.footprint, planned.fit), sep="\n")
+        return
+    with progress_bars() as progress:
+        done = job.convert(source, out, recipe, options, **settings, progress=progress)
+    _report("Wrote", out, done)
+    if size is not None or bits is not None:
+        print(f"The chosen recipe is {printable(str(out / job.RECIPE_FILE))}")
+    if revision is None:  # `qmoe compare` reads a hub id's main branch.
+        print(f"To measure what it cost: qmoe compare {argument(source)} {argument(out)} --card")
+    print(f"To serve it: vllm serve {argument(out)} --quantization qmoe")
+
+
+def _report(verb: str, out: Path, done: "Converted") -> None:
+    size = f"{megabytes(done.nbytes)}, {done.bits_per_weight:.2f} bits per weight"
+    print(f"{verb} {printable(str(out))}: {done.format}, {size}")
     for scheme, count in done.weights.items():
         print(f"  {scheme:<15}{count / sum(done.weights.values()):>7.1%} of the weights")
-    if size is not None or bits is not None:
-        print(f"The chosen recipe is {out / job.RECIPE_FILE}")
     for note in done.notes:
         print(printable(f"Note: {note}"))
+    if done.warning:
+        print(done.warning)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,7 +10,10 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from qmoe_plugin.cli.showing import argument, megabytes, needs, printable, verdict
+
 if TYPE_CHECKING:
+    from qmoe_plugin.evaluate.footprint import Forecast
     from qmoe_plugin.evaluate.summary import Summary
 
 _LISTED = 20
@@ -17,27 +21,45 @@ _LISTED = 20
 
 def inspect(
     model: Annotated[str, typer.Argument(help="A checkpoint's folder, or its id on the hub.")],
+    recipe: Annotated[
+        str | None, typer.Option(help="Show what `qmoe convert` would make with this scheme or recipe.")
+    ] = None,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """Show a checkpoint's format, schemes and size, and what would stop it loading. Reads only headers."""
+    """Show a checkpoint's schemes and size, whether it fits, and what would stop it loading, from headers."""
+    from qmoe_plugin.convert.forecast import forecasts
     from qmoe_plugin.evaluate.summary import summarize
+    from qmoe_plugin.loading.recipe import load_recipe
 
-    summary = summarize(model, revision)
+    if recipe is not None:
+        load_recipe(recipe)  # A bad one is no problem of the checkpoint's.
+    summary = summarize(model, revision, partial(forecasts, recipe))
     if as_json:
         print(json.dumps(asdict(summary), indent=2))
     else:
-        _show(summary)
+        _show(summary, revision)
     if summary.problems:
         raise typer.Exit(1)
 
 
-def printable(text: str) -> str:
-    """Names come from the checkpoint, so they must not steer the terminal."""
-    return text if text.isprintable() else ascii(text)
+def _recipe_table(recipes: list["Forecast"]) -> Table:
+    table = Table("recipe", "format", box=None, pad_edge=False)
+    for heading in ("bits", "memory", "fits", "tokens cached"):
+        table.add_column(heading, justify="right")
+    for each in recipes:
+        table.add_row(
+            printable(each.recipe),
+            each.format,
+            f"{each.bits_per_weight:.2f}",
+            megabytes(each.bytes),
+            "yes" if each.fit.fits else "no",
+            "-" if each.fit.kv_tokens is None else f"{each.fit.kv_tokens:,}",
+        )
+    return table
 
 
-def _show(summary: "Summary") -> None:
+def _show(summary: "Summary", revision: str | None) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 1000
@@ -62,8 +84,16 @@ def _show(summary: "Summary") -> None:
                 group.kernel,
             )
         console.print(table)
-        size = f"{decimal(summary.bytes)}: {summary.bits_per_weight:.2f} bits each"
+        size = f"{megabytes(summary.bytes)}: {summary.bits_per_weight:.2f} bits each"
         say(f"{summary.parameters:,} parameters in {size}")
+    if summary.footprint and summary.fit:
+        say(needs(summary.footprint))
+        say(verdict(summary.footprint, summary.fit))
+    if summary.recipes:
+        console.print("", _recipe_table(summary.recipes))
+        recipe = argument(summary.recipes[0].recipe) if len(summary.recipes) == 1 else "RECIPE"
+        pinned = f" --revision {argument(revision)}" if revision else ""
+        say(f"To convert it: qmoe convert {argument(summary.model)} OUT --recipe {recipe}{pinned}")
     for note in summary.notes:
         say(f"note: {note}")
     for problem in summary.problems[:_LISTED]:

@@ -75,7 +75,7 @@ class Budget:
             raise QmoeError(
                 f"a budget chooses among integer schemes, but the recipe's default is {recipe.default}"
             )
-        writer = plan(checkpoint, recipe, options)
+        self.first_plan = writer = plan(checkpoint, recipe, options)
         self.options = replace(options, format=writer.name)
         self._planner, self._recipe = Planner(checkpoint, type(writer), options), recipe
         self._planned = writer.contents.modules()

@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import math
 import shutil
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
 from qmoe_plugin.checkpoint.config import check_count
+from qmoe_plugin.checkpoint.folder import read_headers
 from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.files import (
     MAX_BYTES,
@@ -24,10 +26,13 @@ from qmoe_plugin.checkpoint.writers.files import (
 )
 from qmoe_plugin.checkpoint.writers.formats import writers_for
 from qmoe_plugin.convert.budget import Budget, tensor_bytes
-from qmoe_plugin.convert.companions import RECIPE_FILE, find_companions
+from qmoe_plugin.convert.card import CARD, card_text
+from qmoe_plugin.convert.companions import RECIPE_FILE, Companions, find_companions
+from qmoe_plugin.convert.forecast import DryRun, description_bytes
 from qmoe_plugin.convert.plan import Options, plan, planned_weights
 from qmoe_plugin.convert.summary import Converted, summarize
 from qmoe_plugin.convert.workspace import Workspace, check_destination, partial_of, workspace
+from qmoe_plugin.evaluate.footprint import footprint_of
 from qmoe_plugin.evaluate.running import checked_device, matrix_count, needing, step
 from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE, check_tokens, read_windows
 from qmoe_plugin.loading.recipe import Recipe, load_recipe
@@ -36,6 +41,25 @@ from qmoe_plugin.models.fit import check_fit, match_with_model
 CALIBRATION_TOKENS = 16384
 
 _SENSITIVITY_WINDOWS = 4
+_CARD_BYTES = 2000
+"""The most that a card adds to the source's."""
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """A conversion that has passed every check of headers. Under a budget, `writer` is a first guess."""
+
+    checkpoint: Checkpoint
+    hub_id: str | None
+    recipe: Recipe | None
+    companions: Companions
+    budget: Budget | None
+    writer: Writer
+    notes: list[str]
+
+    @property
+    def tensor_bytes(self) -> int:
+        return self.budget.nbytes if self.budget else tensor_bytes(self.writer)
 
 
 def convert(
@@ -54,27 +78,11 @@ def convert(
 ) -> Converted:
     """Write the model `source`, a folder or hub id, to the new folder `out`. See `qmoe convert --help`."""
     options, out = options or Options(), Path(out).expanduser().absolute()
-    chosen = None if recipe is None else load_recipe(recipe)
-    _check_arguments(options, size, bits, calibration)
-    check_tokens(tokens)
-    check_shard_size(shard_bytes)
-    check_destination(out)
-    checkpoint = open_checkpoint(source, revision)
+    checked = _check(source, out, recipe, options, size, bits, calibration, tokens, shard_bytes, revision)
+    checkpoint, chosen, writer = checked.checkpoint, checked.recipe, checked.writer
+    budget, companions, ids = checked.budget, checked.companions, None
     assert checkpoint.folder is not None
-    problems, notes = match_with_model(checkpoint, must_run=False)
-    check_fit(problems)
-    hub_id = None if Path(source).expanduser().is_dir() else str(source)
-    companions = find_companions(checkpoint, hub_id, (out, partial_of(out)))
-    other_files = companions.nbytes
-
-    budget = ids = None
-    if size is not None or bits is not None:
-        budget = Budget(checkpoint, chosen, options, size, bits, other_files)
-        options, nbytes = budget.options, budget.nbytes
-    else:
-        writer = plan(checkpoint, chosen, options)
-        nbytes = tensor_bytes(writer)
-        _check_calibration(writer, calibration)
+    options = budget.options if budget else options
     if budget or calibration:
         with needing("transformers", "tokenizing"):
             ids = read_windows(calibration or CALIBRATION_SAMPLE, checkpoint, tokens).ids
@@ -90,7 +98,7 @@ def convert(
         "version of qmoe": importlib.metadata.version("qmoe"),
     }
     with workspace(out, job) as work:
-        _check_space(work, nbytes * (2 if calibration else 1) + other_files)
+        _check_space(work, checked.tensor_bytes * (2 if calibration else 1) + companions.nbytes)
         if budget and ids is not None:
             if not (work.output / RECIPE_FILE).exists():
                 found = _choose_recipe(checkpoint, budget, ids, bool(calibration), progress)
@@ -102,13 +110,83 @@ def convert(
         with step(progress, f"Writing {writer.name}", tensor_bytes(writer)) as advance:
             indexed = any(name.endswith(".safetensors") for name in companions.files)
             write_weights(work.output, writer, shard_bytes, advance, indexed)
+        written = sum(tensor.nbytes for tensor in read_headers(work.output).tensors.values())
+        method = chosen and _method(options, ids.numel() if calibration and ids is not None else 0)
+        card = card_text(writer, written, checkpoint.folder, checked.hub_id, method)
         companions.copy_to(work.output)
+        write_text(work.output / CARD, card)
+        if chosen:
+            write_text(work.output / RECIPE_FILE, chosen.to_yaml())
         if _identify(open_checkpoint(checkpoint.folder)) != job["source"]:
             raise QmoeError(f"{checkpoint.folder} changed while it was being converted")
         write_config(work.output, writer)
-    return summarize(
-        chosen, writer, out, ["resumed an unfinished conversion"] * work.resumed + notes + companions.notes
+    nbytes = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    notes = ["resumed an unfinished conversion"] * work.resumed + checked.notes
+    return summarize(chosen, writer, written, nbytes, notes)
+
+
+def dry_run(
+    source: str | Path,
+    out: str | Path,
+    recipe: Recipe | str | Path | None = None,
+    options: Options | None = None,
+    *,
+    size: int | None = None,
+    bits: float | None = None,
+    calibration: Path | None = None,
+    tokens: int = CALIBRATION_TOKENS,
+    shard_bytes: int = SHARD_BYTES,
+    revision: str | None = None,
+) -> DryRun:
+    """What `convert` would write, after the same checks. No weight is read or downloaded."""
+    options, out = options or Options(), Path(out).expanduser().absolute()
+    checked = _check(
+        source, out, recipe, options, size, bits, calibration, tokens, shard_bytes, revision, fetch=False
     )
+    writer, weights, footprint = checked.writer, checked.tensor_bytes, footprint_of(checked.checkpoint)
+    nbytes = weights + description_bytes(writer, shard_bytes) + checked.companions.nbytes + _CARD_BYTES // 2
+    output = summarize(checked.recipe, writer, weights, nbytes, checked.notes)
+    if checked.budget:
+        output = replace(output, weights={}, notes=checked.notes)
+    return DryRun(output, footprint, footprint.fit(weights))
+
+
+def _check(
+    source: str | Path,
+    out: Path,
+    recipe: Recipe | str | Path | None,
+    options: Options,
+    size: int | None,
+    bits: float | None,
+    calibration: Path | None,
+    tokens: int,
+    shard_bytes: int,
+    revision: str | None,
+    fetch: bool = True,
+) -> _Checked:
+    chosen = None if recipe is None else load_recipe(recipe)
+    _check_arguments(options, size, bits, calibration)
+    check_tokens(tokens)
+    check_shard_size(shard_bytes)
+    check_destination(out)
+    checkpoint = open_checkpoint(source, revision, headers_only=not fetch)
+    problems, notes = match_with_model(checkpoint, must_run=False)
+    check_fit(problems)
+    hub_id = None if Path(source).expanduser().is_dir() else str(source)
+    companions, budget = find_companions(checkpoint, hub_id if fetch else None, (out, partial_of(out))), None
+    if size is not None or bits is not None:
+        budget = Budget(checkpoint, chosen, options, size, bits, companions.nbytes + _CARD_BYTES)
+        writer = budget.first_plan
+    else:
+        writer = plan(checkpoint, chosen, options)
+        _check_calibration(writer, calibration)
+    return _Checked(checkpoint, hub_id, chosen, companions, budget, writer, notes + companions.notes)
+
+
+def _method(options: Options, calibration_tokens: int) -> str:
+    if calibration_tokens:
+        return f"calibrated on {calibration_tokens:,} tokens"
+    return "without calibration" if options.search else "with `--no-search`"
 
 
 def _check_arguments(

@@ -3,11 +3,9 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
-from qmoe_kernels.schemes import Shift
-from qmoe_plugin.checkpoint.folder import read_headers
+from qmoe_kernels.schemes import NVFP4, Shift
 from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.convert.planned import PlannedWeight
 from qmoe_plugin.loading.recipe import Recipe
@@ -15,22 +13,37 @@ from qmoe_plugin.loading.recipe import Recipe
 
 @dataclass(frozen=True)
 class Converted:
-    """`weights` counts them by scheme, and `notes` says what a user would not expect."""
+    """`nbytes` is the whole folder's. `weights` counts them by scheme, and `notes` are surprises."""
 
     format: str
     nbytes: int
     bits_per_weight: float
     weights: dict[str, int]
     notes: list[str]
+    warning: str | None = None
 
 
-def summarize(recipe: Recipe | None, writer: Writer, out: Path, notes: list[str]) -> Converted:
+def weights_by_scheme(writer: Writer) -> dict[str, int]:
     counts: Counter[str] = Counter()
+    for weight in writer.contents.matrices():
+        counts[weight.scheme.name] += math.prod(weight.shape)
+    return dict(counts.most_common())
+
+
+def warning_for(writer: Writer) -> str | None:
+    """About a reader that would load the output and give wrong results."""
+    if writer.name == "compressed-tensors" and NVFP4 in writer.contents.schemes:
+        return "Do not load it with stock transformers, which gives wrong results for NVFP4 without an error."
+    return None
+
+
+def summarize(
+    recipe: Recipe | None, writer: Writer, tensor_bytes: int, folder_bytes: int, notes: list[str]
+) -> Converted:
     changes: dict[str, list[str]] = {}
     stated = recipe.stated(writer.contents.modules()) if recipe else {}
     for module, weights in writer.contents.modules().items():
         for weight in cast(list[PlannedWeight], weights):
-            counts[weight.scheme.name] += math.prod(weight.shape)
             old, new = weight.source.scheme, weight.scheme
             if stated.get(module, new) != new:
                 change = f"{writer.name} cannot hold them in {stated[module]}, so they are in {new}"
@@ -42,6 +55,5 @@ def summarize(recipe: Recipe | None, writer: Writer, out: Path, notes: list[str]
                 continue
             changes.setdefault(change, []).append(weight.name)
     changed = [f"{len(names)} matrices, such as {names[0]}: {change}" for change, names in changes.items()]
-    nbytes = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
-    bits = 8 * sum(x.nbytes for x in read_headers(out).tensors.values()) / writer.contents.parameter_count
-    return Converted(writer.name, nbytes, bits, dict(counts.most_common()), notes + changed)
+    bits, counts = 8 * tensor_bytes / writer.contents.parameter_count, weights_by_scheme(writer)
+    return Converted(writer.name, folder_bytes, bits, counts, notes + changed, warning_for(writer))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from qmoe_kernels import QmoeError, Scheme, pack, quantize
 from qmoe_plugin.checkpoint.reader import Checkpoint, open_checkpoint
 from qmoe_plugin.checkpoint.stored import StoredWeight
+from qmoe_plugin.evaluate.footprint import Fit, Footprint, Forecast, footprint_of, serving_device
 from qmoe_plugin.models.fit import match_with_model, pattern_of
 
 
@@ -39,13 +40,20 @@ class Summary:
     parameters: int = 0
     bytes: int = 0
     bits_per_weight: float = 0.0
+    footprint: Footprint | None = None
+    fit: Fit | None = None
     groups: list[Group] = field(default_factory=list)
+    recipes: list[Forecast] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def summarize(path_or_id: str, revision: str | None = None) -> Summary:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def summarize(
+    path_or_id: str,
+    revision: str | None = None,
+    forecasts: Callable[[Checkpoint, Footprint], list[Forecast]] | None = None,
+) -> Summary:
+    device = serving_device()
     summary = Summary(path_or_id, str(device))
     try:
         checkpoint = open_checkpoint(path_or_id, revision, headers_only=True)
@@ -54,6 +62,10 @@ def summarize(path_or_id: str, revision: str | None = None) -> Summary:
         summary.parameters, summary.bytes = checkpoint.parameter_count, checkpoint.nbytes
         summary.bits_per_weight = _bits(summary.bytes, summary.parameters)
         summary.problems, summary.notes = match_with_model(checkpoint)
+        summary.footprint = footprint_of(checkpoint)
+        summary.fit = summary.footprint.fit(summary.bytes)
+        if forecasts and not summary.problems:
+            summary.recipes = forecasts(checkpoint, summary.footprint)
     except QmoeError as error:
         summary.problems.append(str(error))
     return summary

@@ -51,7 +51,8 @@ def test_zero_points_become_offsets_over_the_same_codes(out):
 @pytest.mark.parametrize("scheme", ["int4-g64", "int4-g64-zp"])
 def test_symmetric_weights_are_carried_exactly_into_wider_schemes(scheme, source, out, tmp_path):
     convert(source, tmp_path / "symmetric", "int4-g64-sym")
-    assert convert(tmp_path / "symmetric", out, scheme).notes == []
+    notes = convert(tmp_path / "symmetric", out, scheme).notes
+    assert notes == ["not copied, as they belong to the old weights: qmoe-recipe.yaml"]
     before, after = (matrices_in(folder)[Q_PROJ] for folder in (tmp_path / "symmetric", out))
     assert after.scheme.name == scheme and torch.equal(after.codes, before.codes)
     assert torch.equal(after.dequantize(), before.dequantize())

@@ -40,7 +40,8 @@ def add_files(folder):
 def assert_carried_or_named(folder, out, notes):
     before, after = files_in(folder), files_in(out)
     assert all(after[name] == before[name] for name in CARRIED.split())
-    assert before.keys() - after.keys() == set(LEFT.split())
+    assert before.keys() - after.keys() == set(LEFT.split()) - {"qmoe-recipe.yaml"}
+    assert after["qmoe-recipe.yaml"] == b"default: mxfp4\n"
     named = {name for note in notes for name in note.partition(": ")[2].split(", ")}
     assert named == set(LEFT.replace(".git/HEAD", ".git").split())
     index = json.loads(after["model.safetensors.index.json"])
@@ -71,7 +72,8 @@ def test_so_is_every_file_on_the_hub(copy, out, tmp_path, monkeypatch):
 def test_outputs_inside_the_source_are_not_carried(copy, source):
     convert(copy, copy / "first", "mxfp4")
     (note,) = convert(copy, copy / "second", "nvfp4").notes
-    assert files_in(copy / "second").keys() == files_in(source).keys() and note.endswith(": first")
+    assert files_in(copy / "second").keys() == {*files_in(source), "README.md", "qmoe-recipe.yaml"}
+    assert note.endswith(": first")
 
 
 @pytest.mark.parametrize(
