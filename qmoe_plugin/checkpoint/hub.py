@@ -21,8 +21,16 @@ _CONNECTIONS = 8
 class HubRepository:
     """One revision of a model. Opening it fetches the config, index and tokenizer, but no weights."""
 
-    def __init__(self, repo_id: str, revision: str | None, cache_dir: str | Path | None) -> None:
+    def __init__(
+        self,
+        repo_id: str,
+        revision: str | None,
+        cache_dir: str | Path | None,
+        token: str | bool | None = None,
+        local_files_only: bool = False,
+    ) -> None:
         self._repo_id, self._cache_dir = repo_id, cache_dir
+        self._token, self._local_files_only = token, local_files_only
         self.folder = self._download(revision, _SMALL_FILES, ["*/*"])
 
     def download_weights(self) -> None:
@@ -37,8 +45,12 @@ class HubRepository:
             self._download(self.folder.name, wanted, [])
 
     def file_names(self) -> list[str]:
+        if self._local_files_only:
+            return [path.name for path in self.folder.iterdir()]
         with self._explained():
-            return huggingface_hub.list_repo_files(self._repo_id, revision=self.folder.name)
+            return huggingface_hub.list_repo_files(
+                self._repo_id, revision=self.folder.name, token=self._token
+            )
 
     def has_weights(self) -> bool:
         """Whether the cache is known to hold every shard."""
@@ -50,7 +62,9 @@ class HubRepository:
         index, commit = read_index(self.folder), self.folder.name
 
         def fetch(shard: str) -> Header:
-            found = huggingface_hub.parse_safetensors_file_metadata(self._repo_id, shard, revision=commit)
+            found = huggingface_hub.parse_safetensors_file_metadata(
+                self._repo_id, shard, revision=commit, token=self._token
+            )
             tensors = {
                 name: RawTensor(name, meta_tensor(name, x.dtype, x.shape))
                 for name, x in found.tensors.items()
@@ -58,7 +72,7 @@ class HubRepository:
             return Header(tensors, (found.metadata or {}).get("format"))
 
         with self._explained(), ThreadPoolExecutor(_CONNECTIONS) as pool:
-            files = huggingface_hub.list_repo_files(self._repo_id, revision=commit)
+            files = self.file_names()
             index = current_index(self._repo_id, index, files)
             names = shard_names(self._repo_id, index, [name for name in files if "/" not in name])
             headers = dict(zip(names, pool.map(fetch, names), strict=True))
@@ -71,6 +85,8 @@ class HubRepository:
                     self._repo_id,
                     revision=revision,
                     cache_dir=self._cache_dir,
+                    token=self._token,
+                    local_files_only=self._local_files_only,
                     allow_patterns=wanted,
                     ignore_patterns=unwanted,
                 )

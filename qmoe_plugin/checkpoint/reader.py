@@ -68,6 +68,8 @@ def open_checkpoint(
     cache_dir: str | Path | None = None,
     *,
     headers_only: bool = False,
+    token: str | bool | None = None,
+    local_files_only: bool = False,
 ) -> Checkpoint:
     """The checkpoint in a folder, or on the hub. Only headers are read.
 
@@ -80,13 +82,13 @@ def open_checkpoint(
     if not folder.is_dir():
         if not isinstance(path_or_id, str) or path_or_id.startswith(("/", ".", "~")):
             raise QmoeError(f"the folder {folder} does not exist")
-        repository = HubRepository(path_or_id, revision, cache_dir)
+        repository = HubRepository(path_or_id, revision, cache_dir, token, local_files_only)
         folder = repository.folder
         if not _has_config(folder):
             refuse_gguf(path_or_id, repository.file_names())
         detect_dialect(read_config(folder))  # Refuse what is unsupported before the long download.
         if not repository.has_weights():
-            if headers_only:
+            if headers_only and not local_files_only:
                 return _describe(folder, read_config(folder), repository.fetch_headers())
             repository.download_weights()
     folder = folder.absolute()

@@ -14,7 +14,7 @@ from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.reader import Checkpoint
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredWeight, read_values, values_of
 from qmoe_plugin.models import compat
-from qmoe_plugin.models.empty import empty_model, generation_config
+from qmoe_plugin.models.empty import empty_model
 from qmoe_plugin.models.experts import (
     activation_of,
     expert_parameters,
@@ -59,15 +59,20 @@ class Layers(Protocol):
 def build_model(
     checkpoint: Checkpoint, layers: Layers, dtype: torch.dtype | None, device: torch.device
 ) -> tuple[PreTrainedModel, Placement]:
-    """The checkpoint's model, in evaluation mode. Nothing is read until every tensor has its place."""
+    """The checkpoint's model, in evaluation mode."""
     model = empty_model(checkpoint, dtype)
+    return model, fill_model(model, checkpoint, layers, device)
+
+
+def fill_model(
+    model: PreTrainedModel, checkpoint: Checkpoint, layers: Layers, device: torch.device
+) -> Placement:
+    """Load a model that is on the meta device. Nothing is read until every tensor has its place."""
     placement = place(checkpoint, model)
     check_fit(placement.problems)
     _keep_in_float32(model)
     with explained("transformers cannot build the model in config.json"):
         _compute_buffers(model, device)
-    if (settings := generation_config(checkpoint)) is not None:
-        model.generation_config = settings
     loaded: dict[int, Tensor] = {}
 
     def load(name: str, stored: object, values: Tensor) -> None:
@@ -88,7 +93,8 @@ def build_model(
     for name, experts in placement.experts.items():
         if name not in swapped:
             fill_in_float(model.get_submodule(name), experts, device)
-    return model.eval(), placement
+    model.eval()
+    return placement
 
 
 def _keep_in_float32(model: PreTrainedModel) -> None:

@@ -1,6 +1,6 @@
 """Every use of transformers' private names."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -8,15 +8,30 @@ import transformers
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+_HIDDEN: dict[str, type] = {
+    "_modules": dict,
+    "_parameters": dict,
+    "_buffers": dict,
+    "all_tied_weights_keys": dict,
+    "_keys_to_ignore_on_load_unexpected": set,
+    "_keys_to_ignore_on_load_missing": set,
+    "_weight_conversions": list,
+    "_use_kernels": bool,
+    "_kernels_mode": type(None),
+    "_kernels_device": type(None),
+}
 
-def from_config(named: Any, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel | None:
+
+def from_config(
+    named: Any, config: PreTrainedConfig, dtype: torch.dtype, **options: Any
+) -> PreTrainedModel | None:
     """The model of the class `named` if that is one, else the config's language model if it has one."""
     if hasattr(named, "_from_config"):
-        return named._from_config(config, dtype=dtype)
+        return named._from_config(config, dtype=dtype, **options)
     if type(config) in AutoModelForCausalLM._model_mapping:
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, **options)
     unlisted = getattr(transformers, type(config).__name__.replace("Config", "ForCausalLM"), None)
-    return unlisted and unlisted._from_config(config, dtype=dtype)
+    return unlisted and unlisted._from_config(config, dtype=dtype, **options)
 
 
 def kept_in_float32(model: PreTrainedModel) -> Iterable[str]:
@@ -36,6 +51,22 @@ def mark_initialized(module: Any, initialized: bool) -> None:
 
 def forget_ties(model: PreTrainedModel) -> None:
     model._tied_weights_keys, model.all_tied_weights_keys = None, {}
+
+
+def hide_from_loader(model: PreTrainedModel) -> Callable[[], None]:
+    """Leave transformers' loader nothing to read, allocate or report. The result undoes that."""
+    state = vars(model)
+    before = {name: state[name] for name in _HIDDEN if name in state}
+    state.update({name: kind() for name, kind in _HIDDEN.items()})
+    model._keys_to_ignore_on_load_unexpected = model._keys_to_ignore_on_load_missing = {""}
+    model.register_parameter("placeholder", torch.nn.Parameter(torch.empty(0, device="cpu")))  # For `device`.
+
+    def restore() -> None:
+        for name in _HIDDEN:
+            state.pop(name, None)
+        state.update(before)
+
+    return restore
 
 
 def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:

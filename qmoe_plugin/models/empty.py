@@ -23,7 +23,10 @@ class UnknownFamily(QmoeError):
 
 
 def empty_model(
-    checkpoint: Checkpoint, dtype: torch.dtype | None = None, by_architecture: bool = True
+    checkpoint: Checkpoint,
+    dtype: torch.dtype | None = None,
+    by_architecture: bool = True,
+    attention: str | None = None,
 ) -> PreTrainedModel:
     """No code that comes with the checkpoint is run. `by_architecture` allows an unknown `model_type`."""
     config = _read_config(checkpoint, by_architecture)
@@ -32,7 +35,7 @@ def empty_model(
         re.search("vis(ion|ual)", x) for x in checkpoint.raw
     )
     with explained("transformers cannot build the model in config.json"):
-        model = _build(config, dtype or checkpoint.dtype, text_only)
+        model = _build(config, dtype or checkpoint.dtype, text_only, attention)
     prune(model, checkpoint.config)
     _check_settings(model)
     return model
@@ -69,14 +72,17 @@ def _check_settings(model: PreTrainedModel) -> None:
             raise QmoeError(f"in config.json, `n_group` must divide the {experts} experts, found {groups}")
 
 
-def _build(config: PreTrainedConfig, dtype: torch.dtype, text_only: bool = False) -> PreTrainedModel:
+def _build(
+    config: PreTrainedConfig, dtype: torch.dtype, text_only: bool = False, attention: str | None = None
+) -> PreTrainedModel:
     named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     if text_only:
         tied, named, config = getattr(config, "tie_word_embeddings", False), None, config.get_text_config()
         if tied:
             config.tie_word_embeddings = True
+    options = {} if attention is None else {"attn_implementation": attention}
     with torch.device("meta"):
-        if (model := compat.from_config(named, config, dtype)) is None:
+        if (model := compat.from_config(named, config, dtype, **options)) is None:
             raise UnknownFamily(f"transformers has no language model for `model_type` {config.model_type!r}")
         return model
 

@@ -2,5 +2,6 @@
 
 from qmoe_plugin.transformers.loading import from_pretrained
 from qmoe_plugin.transformers.quantizing import quantize_model
+from qmoe_plugin.transformers.registry import QmoeConfig
 
-__all__ = ["from_pretrained", "quantize_model"]
+__all__ = ["QmoeConfig", "from_pretrained", "quantize_model"]

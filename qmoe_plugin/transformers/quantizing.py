@@ -27,7 +27,7 @@ from qmoe_plugin.models.placement import Placement, place
 from qmoe_plugin.transformers.contents import read_unused
 from qmoe_plugin.transformers.hooks import check_attachments, move_hooks
 from qmoe_plugin.transformers.layers import QuantizedLayers
-from qmoe_plugin.transformers.saving import SavesQuantized
+from qmoe_plugin.transformers.model import QuantizedModel
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -78,7 +78,7 @@ def quantize_model(
     swap_layers(model, placement, QuantizedLayers(builder, devices), partial(check_model, model, dtype))
     for name, module in changing.items():
         move_hooks(module, model.get_submodule(name))
-    return graft(model, SavesQuantized) if isinstance(model, PreTrainedModel) else model
+    return graft(model, QuantizedModel) if isinstance(model, PreTrainedModel) else model
 
 
 def _changing(model: nn.Module, placement: Placement, builder: Builder) -> dict[str, nn.Module]:

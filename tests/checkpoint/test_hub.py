@@ -19,23 +19,30 @@ from tests.checkpoint.published import FIXTURES, all_matrices
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     remote, local = tmp_path / "remote", tmp_path / "local"
+    tokens = []  # One for each request.
 
-    def list_files(repo_id, revision=None):
+    def list_files(repo_id, revision, token):
+        tokens.append(token)
         return [str(path.relative_to(remote)) for path in remote.rglob("*") if path.is_file()]
 
-    def download(repo_id, revision, cache_dir, **patterns):
+    def download(repo_id, revision, cache_dir, token, local_files_only, **patterns):
         local.mkdir(exist_ok=True)
-        for name in filter_repo_objects(list_files(repo_id), **patterns):
+        if local_files_only:
+            return str(local)
+        for name in filter_repo_objects(list_files(repo_id, revision, token), **patterns):
             shutil.copy(remote / name, local / name)
         return str(local)
 
-    def header(repo_id, name, revision):
+    def header(repo_id, name, revision, token):
+        tokens.append(token)
         return huggingface_hub.parse_local_safetensors_file_metadata(remote / name)
 
     monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", header)
-    return SimpleNamespace(remote=remote, fetched=lambda: {path.name for path in local.iterdir()})
+    return SimpleNamespace(
+        remote=remote, tokens=tokens, fetched=lambda: {path.name for path in local.iterdir()}
+    )
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "gptq_model-4bit.safetensors"])
@@ -57,6 +64,24 @@ def test_a_stale_index_is_ignored_and_two_sets_of_weights_are_refused(hub, heade
     write_folder(hub.remote, {"old.weight": torch.ones(2, 2)}, file=shard)
     with pytest.raises(QmoeError, match=f"model.safetensors and .*{shard}"):
         open_checkpoint("someone/tiny", headers_only=headers_only)
+
+
+@pytest.mark.parametrize("headers_only", [False, True])
+def test_every_request_has_the_token(hub, headers_only):
+    write_folder(hub.remote, {"a.weight": torch.ones(2, 2)})
+    open_checkpoint("someone/tiny", headers_only=headers_only, token="made-up")
+    assert set(hub.tokens) == {"made-up"}
+
+
+@pytest.mark.parametrize("headers_only", [False, True])
+def test_local_files_only_makes_no_request(hub, headers_only):
+    write_folder(hub.remote, {"a.weight": torch.ones(2, 2)})
+    for missing in ("config.json", "safetensors"):
+        hub.tokens.clear()
+        with pytest.raises(QmoeError, match=missing):
+            open_checkpoint("someone/tiny", headers_only=headers_only, local_files_only=True)
+        assert not hub.tokens
+        open_checkpoint("someone/tiny", headers_only=True)
 
 
 def test_an_unsupported_format_is_refused_before_its_weights_are_fetched(hub):

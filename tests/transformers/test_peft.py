@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from qmoe_kernels import QmoeError
-from qmoe_plugin.transformers import from_pretrained, quantize_model
+from qmoe_plugin.transformers import QmoeConfig, from_pretrained, quantize_model
 from tests.tiny import relative_error, write_tiny
 from tests.tiny.families import float_model
 from tests.tiny.write import INPUT_IDS, quantized_model
@@ -146,3 +146,19 @@ def test_trainer_in_bfloat16_with_checkpointing(tmp_path):
     ).train()
     assert model(INPUT_IDS, labels=INPUT_IDS).loss < 0.8 * before
     assert all(parameter.any() for name, parameter in trainable(model).items() if ".experts." in name)
+
+
+@pytest.mark.parametrize("registry", [False, True])
+def test_trainer_trains_an_adapter_that_transformers_loads(registry, source, out):
+    def through_transformers(folder):
+        options = {"quantization_config": QmoeConfig("int4-g64"), "dtype": torch.float32}
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+    base = through_transformers(source) if registry else from_pretrained(source, "int4-g64", "float32")
+    model, data = adapted(base, STACKED), [{"input_ids": INPUT_IDS[0], "labels": INPUT_IDS[0]}]
+    options = dict(max_steps=3, learning_rate=0.01, use_cpu=True, gradient_checkpointing=True)
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(out, **options), None, data, data)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before
+    assert_same(logits(through_transformers(out / "checkpoint-3")), logits(model))

@@ -1,0 +1,21 @@
+"""The methods of a transformers model that must know of its quantized weights."""
+
+import math
+from typing import Any
+
+from qmoe_layers import QuantEmbedding, WeightModule
+from qmoe_plugin.models.grafts import DecodedWeight
+from qmoe_plugin.transformers.saving import SavesQuantized
+
+
+class QuantizedModel(SavesQuantized):
+    def num_parameters(self: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """As for the float model. Quantized weights count, and are not trainable."""
+        count = super().num_parameters(only_trainable, exclude_embeddings)  # type: ignore[misc]
+        if only_trainable:
+            return count
+        modules = set(self.modules())
+        if exclude_embeddings:
+            routers = {x.lookup for x in modules if isinstance(x, DecodedWeight)}
+            modules -= {x.table for x in modules - routers if isinstance(x, QuantEmbedding)}
+        return count + sum(math.prod(x.shape) for x in modules if isinstance(x, WeightModule))
