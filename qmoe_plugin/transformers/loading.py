@@ -91,6 +91,7 @@ def load_into(
     layers = QuantizedLayers(Builder(device, dtype, schemes, quantize_activations))
     placement = fill_model(model, checkpoint, layers, device)
     check_model(model, dtype)
+    model._qmoe_unstated = recipe.unstated_embeddings(checkpoint.modules()) if recipe else set()
     model._qmoe_unused = read_unused(checkpoint, placement.unused)
     return graft(model, QuantizedModel)
 

@@ -76,6 +76,8 @@ def quantize_model(
     if isinstance(model, PreTrainedModel) and not hasattr(model, "_qmoe_unused"):
         _recover_unused(model)
     swap_layers(model, placement, QuantizedLayers(builder, devices), partial(check_model, model, dtype))
+    if isinstance(model, PreTrainedModel):
+        model._qmoe_unstated = chosen.unstated_embeddings(checkpoint.modules())
     for name, module in changing.items():
         move_hooks(module, model.get_submodule(name))
     return graft(model, QuantizedModel) if isinstance(model, PreTrainedModel) else model

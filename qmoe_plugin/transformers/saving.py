@@ -11,17 +11,26 @@ from qmoe_kernels import QmoeError
 from qmoe_layers import WeightModule
 from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.pruning import pruning_of
+from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.files import SHARD_BYTES, check_shard_size, write_config, write_weights
-from qmoe_plugin.checkpoint.writers.formats import choose_writer
+from qmoe_plugin.checkpoint.writers.formats import choose_writer, first_that_holds, writers_for
 from qmoe_plugin.checkpoint.writers.replacing import replacing
 from qmoe_plugin.models.compat import has_adapter
-from qmoe_plugin.transformers.contents import contents_of, unused_of
+from qmoe_plugin.transformers.contents import contents_of, unused_of, with_decoded
 
 _HARMLESS = {"safe_serialization": True, "state_dict": None, "push_to_hub": False}
 """Options of transformers' own method, at the values that ask for nothing more."""
 
 _BESIDE = ("variant", "push_to_hub", "distributed_checkpoint")
 """Options with which transformers' own method must be given the real folder."""
+
+
+def _writer_of(model: Any, format: str | None) -> Writer:
+    """As in `qmoe convert`, an embedding is in float if the format's readers and the recipe leave it so."""
+    contents = contents_of(model)
+    plain = with_decoded(contents, getattr(model, "_qmoe_unstated", ()))
+    kinds = writers_for(format, contents.schemes)
+    return first_that_holds(kinds, lambda kind: kind(contents if kind.has_embeddings else plain))
 
 
 class SavesQuantized:
@@ -33,7 +42,7 @@ class SavesQuantized:
         format: str | None = None,
         **options: Any,
     ) -> None:
-        """Replace the folder's checkpoint in one step. Codes, scales and unused tensors are unchanged.
+        """Replace the folder's checkpoint in one step. Projections' codes and unused tensors are unchanged.
 
         `format` is `compressed-tensors`, `mlx` or `fp8`; by default, the most widely read that fits.
         """
@@ -59,7 +68,7 @@ class SavesQuantized:
             if name not in _HARMLESS or value is not _HARMLESS[name]:
                 raise QmoeError(f"save_pretrained does not take `{name}` for a quantized model")
         if is_main_process:
-            writer = choose_writer(contents_of(self), format)
+            writer = _writer_of(self, format)
             with replacing(folder) as new:
                 if self.can_generate():
                     self.generation_config.save_pretrained(new)

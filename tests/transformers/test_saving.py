@@ -16,6 +16,8 @@ from safetensors.torch import load_file, save_file
 import qmoe_plugin as qmoe
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import open_checkpoint
+from qmoe_plugin.convert.job import convert
+from qmoe_plugin.convert.plan import Options
 from tests.checkpoint.published import all_matrices
 from tests.convert.folders import config_in, tensors_in
 from tests.faults import FAULTS, after_each_fault
@@ -210,3 +212,35 @@ def test_a_float_model_is_saved_as_transformers_saves_it(family, tiny, tmp_path)
 def test_a_bad_shard_size(size, tmp_path):
     with pytest.raises(QmoeError, match=r"shard.size"):
         qmoe.quantize_model(small_llama(0), "int4-g64").save_pretrained(tmp_path, max_shard_size=size)
+
+
+@pytest.mark.parametrize(
+    ("family", "in_place", "recipe"),
+    [
+        ("qwen3_moe", False, "default: int4-g64"),
+        ("qwen3_moe", False, "default: int4-g64-sym"),
+        ("granitemoe", True, "default: mxfp4"),
+        ("mixtral", True, "default: mxfp8"),
+        ("qwen3_moe", False, "default: mxfp4\nembeddings: int8-g64-sym"),
+    ],
+)
+def test_saving_writes_what_convert_writes(family, in_place, recipe, tiny, out, tmp_path):
+    source, file, saved = tiny(family), tmp_path / "recipe.yaml", tmp_path / "saved"
+    file.write_text(recipe)
+    convert(source, out, file, Options(search=False, activations=False))
+    model = (
+        qmoe.quantize_model(qmoe.from_pretrained(source), file)
+        if in_place
+        else qmoe.from_pretrained(source, file)
+    )
+    model.save_pretrained(saved)
+    assert config_in(saved)["quantization_config"] == config_in(out)["quantization_config"]
+    ours, theirs = tensors_in(saved), tensors_in(out)
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape), name
+        if name.endswith(("embed_tokens.weight", "lm_head.weight")) and tensor.is_floating_point():
+            # Half a step of 8 bits, and a rounding to bfloat16.
+            torch.testing.assert_close(ours[name], tensor, rtol=2**-8, atol=float(tensor.abs().max()) / 250)
+        else:
+            assert torch.equal(ours[name].view(torch.uint8), tensor.view(torch.uint8)), name
