@@ -10,7 +10,6 @@ import yaml
 from huggingface_hub import ModelCardData
 
 from qmoe_kernels import QmoeError
-from qmoe_kernels.schemes import FP8_BLOCK
 from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.files import write_text
@@ -107,10 +106,11 @@ def _metadata(source: Mapping[str, Any], writer: Writer, hub_id: str | None) -> 
 
 
 def _readers(writer: Writer) -> str:
-    schemes = {weight.scheme for weight in writer.quantized}
     others = {
         "mlx": "mlx-lm, if it has the family",
-        "fp8": "transformers" if schemes == {FP8_BLOCK} else "engines that read the fp8 format",
+        "fp8": "engines that read the fp8 format",
         "compressed-tensors": "engines that read compressed-tensors and have kernels for these schemes",
     }
-    return f"qmoe, in vLLM and PyTorch; {others[writer.name]}"
+    guarded = "experts_guard" in writer.settings()["quantization_config"].get("config_groups", ())
+    but = ", but not stock transformers" if guarded or warning_for(writer) else ""
+    return f"qmoe, in vLLM and PyTorch; {others[writer.name]}{but}"

@@ -111,7 +111,8 @@ def convert(
             indexed = any(name.endswith(".safetensors") for name in companions.files)
             write_weights(work.output, writer, shard_bytes, advance, indexed)
         written = sum(tensor.nbytes for tensor in read_headers(work.output).tensors.values())
-        method = chosen and _method(options, ids.numel() if calibration and ids is not None else 0)
+        seen = ids.numel() if calibration and ids is not None else 0
+        method = _method(options, seen) if chosen else None
         card = card_text(writer, written, checkpoint.folder, checked.hub_id, method)
         companions.copy_to(work.output)
         write_text(work.output / CARD, card)

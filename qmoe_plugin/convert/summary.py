@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import cast
 
-from qmoe_kernels.schemes import NVFP4, Shift
+from qmoe_kernels.schemes import Shift
+from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.convert.planned import PlannedWeight
 from qmoe_plugin.loading.recipe import Recipe
@@ -31,9 +32,11 @@ def weights_by_scheme(writer: Writer) -> dict[str, int]:
 
 
 def warning_for(writer: Writer) -> str | None:
-    """About a reader that would load the output and give wrong results."""
-    if writer.name == "compressed-tensors" and NVFP4 in writer.contents.schemes:
-        return "Do not load it with stock transformers, which gives wrong results for NVFP4 without an error."
+    """About a reader that would load the output and give wrong results. transformers refuses MLX."""
+    is_renamed = str(writer.contents.config.get("model_type")).startswith(("granitemoe", "gpt_oss"))
+    has_router = any(role_of(weight.name) is Role.ROUTER for weight in writer.quantized)
+    if writer.name != "mlx" and (is_renamed or has_router):
+        return "Do not load it with stock transformers, which would run it with random weights."
     return None
 
 

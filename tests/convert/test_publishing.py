@@ -53,12 +53,14 @@ def card(source, tmp_path):
 def test_the_card_is_above_the_sources_and_a_second_conversion_replaces_it(source, out, tmp_path):
     copy = shutil.copytree(source, tmp_path / "tiny")
     (copy / "README.md").write_bytes((FRONT + TEXT).encode())
-    assert "stock transformers" in convert(copy, out, "nvfp4-experts-fp8").warning
+    convert(copy, out, "nvfp4-experts-fp8")
     assert load_recipe(out / "qmoe-recipe.yaml") == load_recipe("nvfp4-experts-fp8")
     first = ModelCard.load(out / "README.md")
     assert first.data.to_dict() == {"license": "mit", "tags": ["chat", "qmoe", "compressed-tensors"]}
     assert (
-        first.text.endswith(TEXT) and "stock transformers" in first.text and str(tmp_path) not in first.text
+        first.text.endswith(TEXT)
+        and "not stock transformers" in first.text
+        and str(tmp_path) not in first.text
     )
     convert(out, tmp_path / "again", "int4-g64", Options(search=False))
     second = ModelCard.load(tmp_path / "again/README.md")
@@ -85,6 +87,15 @@ def test_a_name_stays_text(name, card):
     assert f"<h1><code>{shown}</code>" in page and f"<th><code>{shown}</code></th>" in page
     word = subprocess.check_output(["bash", "-c", f"printf '%s/' {argument(name)}"], text=True)
     assert Path(word) == Path(name) and not word.startswith("-") and argument(name).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "warned"),
+    [("granitemoe", "mxfp4", True), ("granitemoe", "int4-g64", False), ("qwen3_moe", "mxfp4", False)],
+)
+def test_what_transformers_would_misread_is_said(family, recipe, warned, tiny, out):
+    shown = run("convert", tiny(family), out, "--recipe", recipe, "--no-search")
+    assert ["Do not load it" in text for text in (shown, (out / "README.md").read_text())] == [warned] * 2
 
 
 def test_compare_leaves_other_cards_alone(source):
