@@ -124,7 +124,7 @@ def _kernel(
 ) -> Tensor:
     gate_up = PackedWeight.from_operands(gate_up_operands, gate_up_key)
     down = PackedWeight.from_operands(down_operands, down_key)
-    if 0 in (*top_k_index.shape, *down.shape):
+    if not top_k_index.numel() or 0 in down.shape:
         return x.new_zeros(x.shape)
     rest = gate_up_bias, down_bias, activation_from(function, gated, *constants), weight_on_input
     layer = Experts(gate_up, down, layer_experts, *rest)

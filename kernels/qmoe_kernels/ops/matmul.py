@@ -51,7 +51,7 @@ def _kernel(
     x: Tensor, operands: list[Tensor], key: str, bias: Tensor | None, transposed: bool, call: str
 ) -> Tensor:
     weight = PackedWeight.from_operands(operands, key)
-    backend, empty = get_backend(weight.spec.backend), 0 in (*x.shape, *weight.shape)
+    backend, empty = get_backend(weight.spec.backend), not x.numel() or 0 in weight.shape
     if not call and not empty:
         return backend.matmul(x, weight, bias, DEFAULTS, transposed)
     with applying(call, x) as options:

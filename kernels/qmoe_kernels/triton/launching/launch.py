@@ -133,23 +133,6 @@ def _compile_and_run(start: Callable[..., Any], arguments: list[Any], options: d
         return _compile_and_run(start, arguments, options | {"num_stages": options["num_stages"] - 1})
 
 
-def _run(
-    kernel: Any,
-    grid: tuple[int, ...],
-    index: int,
-    arguments: tuple[Any, ...],
-    options: dict[str, Any],
-    target: Target,
-) -> None:
-    """Triton's own launch reads its settings and looks over the kernel's globals each time. This does not."""
-    key = id(kernel), index, *options.values(), *compat.specialization(kernel, index, arguments)
-    if (start := _starters.get(key)) is None:
-        compiled = _compile_and_run(kernel[grid], for_compiler(arguments, target), options)
-        _starters[key] = compat.starter(compiled, index)
-    else:
-        start(grid, arguments)
-
-
 def _interpret(
     kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> None:
@@ -181,8 +164,13 @@ def launch(
         recorded.append(Launch(kernel, grid, arguments, options))
     elif INTERPRETED:
         _interpret(kernel, grid, arguments, options)
-    elif device.index in (None, current := compat.current_device()):
-        _run(kernel, grid, current, arguments, options, target)
-    else:
+    elif device.index not in (None, current := compat.current_device()):
         with torch.cuda.device(device):
-            _run(kernel, grid, device.index, arguments, options, target)
+            launch(kernel, grid, device, *arguments, dependent=dependent, **options)
+    else:
+        # Triton's own launch reads its settings and looks over the kernel's globals each time.
+        key = id(kernel), current, *options.values(), *compat.specialization(kernel, current, arguments)
+        if (start := _starters.get(key)) is not None:
+            return start(grid, arguments)
+        compiled = _compile_and_run(kernel[grid], for_compiler(arguments, target), options)
+        _starters[key] = compat.starter(compiled, current)

@@ -24,7 +24,7 @@ def numbers(tensor: Tensor | None) -> Numbers | None:
     if tensor is None:
         return None
     flat = aligned(tensor)
-    if flat.stride()[-1:] != (1,):
+    if not flat.ndim or flat.stride(-1) != 1:
         # A single number counts as contiguous whatever its stride, which `view` would refuse.
         flat = flat.as_strided((tensor.numel(),), (1,))
     return Numbers(flat.view(torch.uint8), _KINDS[tensor.dtype])
