@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qmoe_kernels.codes import E4M3_MAX, pack_bits
-from qmoe_kernels.quantizers.rounding import TINY, largest_element, round_blocks
+from qmoe_kernels.quantizers.rounding import TINY, divided, largest_element, round_blocks
 from qmoe_kernels.schemes import ScaleCode, Scheme
 from qmoe_kernels.tensor import QuantizedTensor
 
@@ -16,7 +16,7 @@ def quantize_rows(x: Tensor, scheme: Scheme, input_scale: Tensor | None) -> Quan
     outer = None
     if scheme.scale_code in (ScaleCode.NONE, ScaleCode.E4M3):
         reach = largest_element(scheme) * (E4M3_MAX if scheme.scale_code is ScaleCode.E4M3 else 1)
-        outer = (x.abs().amax(-1) / reach).clamp(min=TINY)
+        outer = divided(x.abs().amax(-1), reach).clamp(min=TINY)
         if input_scale is not None:
             outer = torch.where(input_scale > 0, input_scale, outer)
         x = x / outer[:, None]

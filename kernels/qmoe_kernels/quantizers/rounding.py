@@ -11,6 +11,11 @@ from qmoe_kernels.schemes import Element, ScaleCode, Scheme, Shift
 TINY = torch.finfo(torch.float32).tiny
 
 
+def divided(values: Tensor, number: float) -> Tensor:
+    """The nearest quotient. Given a plain number, torch on a GPU would multiply by its inverse."""
+    return values / values.new_full((), number)
+
+
 def largest_element(scheme: Scheme) -> float:
     return E2M1_MAX if scheme.element is Element.E2M1 else E4M3_MAX
 
@@ -34,7 +39,7 @@ def plain_levels(low: Tensor, high: Tensor, scheme: Scheme, dtype: torch.dtype) 
         return _integer_levels(low.clamp(max=0), high.clamp(min=0), scheme, dtype)
     if scheme.scale_code is ScaleCode.NONE:
         return Levels.of(torch.ones_like(low))
-    wanted = torch.maximum(-low, high) / largest_element(scheme)
+    wanted = divided(torch.maximum(-low, high), largest_element(scheme))
     if scheme.scale_code is ScaleCode.E4M3:
         return Levels.of(decode_scales(encode_e4m3(wanted).clamp_(min=1), ScaleCode.E4M3))
     if scheme.scale_code is ScaleCode.E8M0:
@@ -53,7 +58,7 @@ def round_up(wanted: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _offset_levels(low: Tensor, high: Tensor, bits: int) -> Levels:
     """MLX's rule, bit for bit: code 0 is the extreme of larger magnitude, and zero lies on the grid."""
-    step = ((high - low) / (2**bits - 1)).clamp_(min=1e-7)
+    step = divided(high - low, 2**bits - 1).clamp_(min=1e-7)
     from_low = low.abs() > high.abs()
     anchor, scale = torch.where(from_low, low, high), torch.where(from_low, step, -step)
     steps = (anchor / scale).round_()
