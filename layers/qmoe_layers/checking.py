@@ -10,12 +10,16 @@ from qmoe_layers.embedding import QuantEmbedding
 from qmoe_layers.experts import QuantExperts
 from qmoe_layers.linear import QuantLinear
 
-_TOP_K_NAMES = ("top_k", "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+TOP_K_NAMES = (
+    *("num_experts_per_tok", "num_experts_per_token", "top_k_experts"),
+    *("moe_topk", "moe_top_k", "moe_k"),
+)
+"""What configs call the number of experts that a token gets. A plain `top_k` there is the sampler's."""
 
 
 def _top_k(holders: Iterable[object]) -> int:
     """As a router or a config states it. If that is wrong, the layer's first call checks what it needs."""
-    values = (getattr(holder, name, None) for holder in holders for name in _TOP_K_NAMES)
+    values = (getattr(holder, name, None) for holder in holders for name in ("top_k", *TOP_K_NAMES))
     return next((value for value in values if type(value) is int and value > 0), 2)
 
 

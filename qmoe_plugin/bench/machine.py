@@ -14,6 +14,7 @@ from torch import Tensor
 
 from qmoe_kernels import QmoeError, Scheme
 from qmoe_kernels.cpu import library, limits, pages
+from qmoe_plugin.sizes import megabytes
 
 Work = Callable[[], object]
 
@@ -50,7 +51,7 @@ class Machine(ABC):
     def check_fits(self, what: str, nbytes: float) -> None:
         if nbytes > 0.8 * self.memory_bytes:
             raise QmoeError(
-                f"{what} needs {nbytes / 1e9:.1f} GB, and {self.name} has {self.memory_bytes / 1e9:.1f}; "
+                f"{what} needs {megabytes(nbytes)}, and {self.name} has {megabytes(self.memory_bytes)}; "
                 "choose a smaller shape, fewer tokens or fewer peers"
             )
 

@@ -18,6 +18,9 @@ CONFIG = "config.json"
 PARAMS = "params.json"
 """What Mistral's own layout has in its place."""
 _SETTINGS_KEYS = ("quantization", "quantization_config", "compression_config")
+RECIPE_FILE = "qmoe-recipe.yaml"
+WEIGHTS_KEY = "transformers_weights"
+"""The file that transformers is to load. It describes the stored weights, not the model."""
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 MAX_JSON_BYTES = 100_000_000
@@ -136,5 +139,5 @@ def without_quantization(config: Config) -> Config:
     return {
         key: without_quantization(value) if key == "text_config" and isinstance(value, dict) else value
         for key, value in config.items()
-        if key not in _SETTINGS_KEYS
+        if key not in (*_SETTINGS_KEYS, WEIGHTS_KEY)
     }

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.utils import tqdm
 
 from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.folder import SINGLE_FILE, current_index, merge_headers, read_index, shard_names
@@ -16,6 +18,17 @@ from qmoe_plugin.checkpoint.raw import RawTensor
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _CONNECTIONS = 8
+_BAR_DELAY = 0.5
+
+
+class _LateBar(tqdm):
+    """A progress bar that stays hidden until bytes arrive, so a cached model shows none."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": _BAR_DELAY})
+
+    def display(self, *args: Any, **options: Any) -> Any:
+        return super().display(*args, **options) if self.unit == "B" and self.n else False
 
 
 class HubRepository:
@@ -89,6 +102,7 @@ class HubRepository:
                     local_files_only=self._local_files_only,
                     allow_patterns=wanted,
                     ignore_patterns=unwanted,
+                    tqdm_class=_LateBar,
                 )
             except LocalEntryNotFoundError as error:
                 # Offline, with only some files cached. One that turns out to be needed is named later.

@@ -1,7 +1,8 @@
 """The `qmoe` command: its subcommands, and how errors reach the user."""
 
-import importlib
+import importlib.metadata
 import sys
+from typing import Annotated
 
 import typer
 
@@ -15,7 +16,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.callback()(lambda: None)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"qmoe {importlib.metadata.version('qmoe')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 for command in COMMANDS:
     app.command(command)(getattr(importlib.import_module(f"qmoe_plugin.cli.{command}"), command))
 

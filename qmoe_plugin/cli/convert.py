@@ -7,7 +7,8 @@ import typer
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-from qmoe_plugin.cli.showing import argument, megabytes, needs, printable, verdict
+from qmoe_plugin.cli.showing import argument, needs, printable, verdict
+from qmoe_plugin.sizes import megabytes
 
 if TYPE_CHECKING:
     from qmoe_plugin.convert.summary import Converted
@@ -72,7 +73,11 @@ def convert(
     if dry_run:
         planned = job.dry_run(source, out, recipe, options, **settings)
         _report("Would write", out, planned.output)
-        print(needs(planned.footprint), verdict(planned.footprint, planned.fit), sep="\n")
+        print(
+            needs(planned.footprint),
+            verdict(planned.footprint, planned.fit, planned.tokens_per_second),
+            sep="\n",
+        )
         return
     with progress_bars() as progress:
         done = job.convert(source, out, recipe, options, **settings, progress=progress)
@@ -85,11 +90,9 @@ def convert(
 
 
 def _report(verb: str, out: Path, done: "Converted") -> None:
-    size = f"{megabytes(done.nbytes)}, {done.bits_per_weight:.2f} bits per weight"
-    print(f"{verb} {printable(str(out))}: {done.format}, {size}")
+    size = f"{megabytes(done.tensor_bytes)} of weights, {done.bits_per_weight:.2f} bits each"
+    print(f"{verb} {printable(str(out))}: {done.format}, {size}; {megabytes(done.nbytes)} in all")
     for scheme, count in done.weights.items():
         print(f"  {scheme:<15}{count / sum(done.weights.values()):>7.1%} of the weights")
     for note in done.notes:
         print(printable(f"Note: {note}"))
-    if done.warning:
-        print(done.warning)

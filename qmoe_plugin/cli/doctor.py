@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
+from qmoe_plugin.sizes import megabytes
+
 if TYPE_CHECKING:
     import torch
 
@@ -72,7 +74,7 @@ def _environment() -> Iterator[str]:
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-        yield f"cuda:{index}: {gpu.name} ({gpu.major}.{gpu.minor}), {gpu.total_memory >> 30} GiB, {runtime}"
+        yield f"cuda:{index}: {gpu.name} ({gpu.major}.{gpu.minor}), {megabytes(gpu.total_memory)}, {runtime}"
     yield from (
         f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)
     )

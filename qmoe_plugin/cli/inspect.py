@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
-from rich.filesize import decimal
 from rich.table import Table
 
-from qmoe_plugin.cli.showing import argument, megabytes, needs, printable, verdict
+from qmoe_plugin.cli.showing import argument, needs, printable, rate, verdict
+from qmoe_plugin.sizes import megabytes
 
 if TYPE_CHECKING:
     from qmoe_plugin.evaluate.footprint import Forecast
@@ -45,7 +45,7 @@ def inspect(
 
 def _recipe_table(recipes: list["Forecast"]) -> Table:
     table = Table("recipe", "format", box=None, pad_edge=False)
-    for heading in ("bits", "memory", "fits", "tokens cached"):
+    for heading in ("bits", "memory", "fits", "tokens cached", "tokens/s"):
         table.add_column(heading, justify="right")
     for each in recipes:
         table.add_row(
@@ -55,6 +55,7 @@ def _recipe_table(recipes: list["Forecast"]) -> Table:
             megabytes(each.bytes),
             "yes" if each.fit.fits else "no",
             "-" if each.fit.kv_tokens is None else f"{each.fit.kv_tokens:,}",
+            rate(each.tokens_per_second) if each.tokens_per_second and each.fit.fits else "-",
         )
     return table
 
@@ -80,7 +81,7 @@ def _show(summary: "Summary", revision: str | None) -> None:
                 group.scheme,
                 group.activations or "-",
                 f"{group.bits_per_weight:.2f}",
-                decimal(group.bytes),
+                megabytes(group.bytes),
                 group.kernel,
             )
         console.print(table)
@@ -88,7 +89,7 @@ def _show(summary: "Summary", revision: str | None) -> None:
         say(f"{summary.parameters:,} parameters in {size}")
     if summary.footprint and summary.fit:
         say(needs(summary.footprint))
-        say(verdict(summary.footprint, summary.fit))
+        say(verdict(summary.footprint, summary.fit, summary.tokens_per_second))
     if summary.recipes:
         console.print("", _recipe_table(summary.recipes))
         recipe = argument(summary.recipes[0].recipe) if len(summary.recipes) == 1 else "RECIPE"

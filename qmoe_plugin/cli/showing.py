@@ -5,6 +5,8 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from qmoe_plugin.sizes import megabytes
+
 if TYPE_CHECKING:
     from qmoe_plugin.evaluate.footprint import Fit, Footprint
 
@@ -23,10 +25,6 @@ def argument(name: str | Path) -> str:
     return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
 
 
-def megabytes(nbytes: int) -> str:
-    return f"{nbytes / 1e6:,.1f} MB"
-
-
 def needs(footprint: "Footprint") -> str:
     active, cached = footprint.active_parameters, footprint.kv_bytes_per_token
     return (
@@ -35,10 +33,15 @@ def needs(footprint: "Footprint") -> str:
     )
 
 
-def verdict(footprint: "Footprint", fit: "Fit") -> str:
+def rate(tokens_per_second: float) -> str:
+    """To two digits, which is as much as a forecast knows."""
+    return f"{float(f'{tokens_per_second:.2g}'):,g}"
+
+
+def verdict(footprint: "Footprint", fit: "Fit", tokens_per_second: float | None) -> str:
     memory = f"this machine's {megabytes(footprint.memory)} ({footprint.device})"
     if not fit.fits:
         return f"It does not fit in {memory}"
-    return f"It fits in {memory}" + (
-        f", with room to cache {fit.kv_tokens:,} tokens" if fit.kv_tokens else ""
-    )
+    room = f", with room to cache {fit.kv_tokens:,} tokens" if fit.kv_tokens else ""
+    speed = f", and would decode about {rate(tokens_per_second)} tokens a second" if tokens_per_second else ""
+    return f"It fits in {memory}{room}{speed}"

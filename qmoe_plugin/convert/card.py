@@ -10,17 +10,19 @@ import yaml
 from huggingface_hub import ModelCardData
 
 from qmoe_kernels import QmoeError
-from qmoe_plugin.checkpoint.config import explained
+from qmoe_plugin.checkpoint.config import RECIPE_FILE, explained
 from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.files import write_text
 from qmoe_plugin.checkpoint.writers.formats import WRITERS
-from qmoe_plugin.convert.companions import RECIPE_FILE
-from qmoe_plugin.convert.summary import warning_for, weights_by_scheme
+from qmoe_plugin.checkpoint.writers.guard import misreading
+from qmoe_plugin.convert.summary import weights_by_scheme
+from qmoe_plugin.sizes import megabytes
 
 if TYPE_CHECKING:
     from qmoe_plugin.evaluate.quality import Comparison, Quality
 
 CARD = "README.md"
+PLAIN_ROUNDING = "with `--no-search`"
 
 _FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)\r?\n---[ \t]*(\r?\n|$)", re.DOTALL)
 _END = "<!-- The card of the source model follows. -->\n"
@@ -35,17 +37,22 @@ def as_text(name: str) -> str:
     return "<code>" + re.sub(r"[^A-Za-z0-9 ,/-]", lambda match: f"&#{ord(match[0])};", shown) + "</code>"
 
 
-def card_text(writer: Writer, nbytes: int, source: Path, hub_id: str | None, method: str | None) -> str:
-    """`nbytes` is the size of the tensors. `method` says how they were rounded, if by a recipe."""
+def card_text(
+    writer: Writer, nbytes: int, source: Path, hub_id: str | None, method: str | None, title: str = ""
+) -> str:
+    """`nbytes` is the size of the tensors. `method` says how they were rounded, if by a recipe.
+
+    The base model is named `title`, or else by its `hub_id` or its folder, `source`.
+    """
     path = source / CARD
     metadata, text = _split(path.read_bytes().decode("utf-8-sig", "replace") if path.is_file() else "")
-    counts, name = weights_by_scheme(writer), as_text(hub_id or source.resolve().name)
+    counts, name = weights_by_scheme(writer), as_text(title or hub_id or source.resolve().name)
     bits = 8 * nbytes / writer.contents.parameter_count
     facts = {
         "Format": writer.name,
         "Schemes": ", ".join(f"`{x}` {count / sum(counts.values()):.1%}" for x, count in counts.items()),
         "Recipe": f"[{RECIPE_FILE}]({RECIPE_FILE}), {method}" if method else "The source's schemes",
-        "Size of the weights": f"{nbytes / 1e6:,.1f} MB, {bits:.2f} bits each",
+        "Size of the weights": f"{megabytes(nbytes)}, {bits:.2f} bits each",
         "Quality": "Not measured",
         "Read by": _readers(writer),
     }
@@ -58,7 +65,6 @@ def card_text(writer: Writer, nbytes: int, source: Path, hub_id: str | None, met
         "\nTo serve it, with MODEL as this folder or its id on the hub:\n",
         "```\nvllm serve MODEL --quantization qmoe\n```\n",
         'In PyTorch, call `qmoe_plugin.from_pretrained("MODEL")`.',
-        *filter(None, [warning_for(writer)]),
     ]
     return "\n".join([*lines, "", _END]) + text.split(_END, 1)[-1]
 
@@ -111,6 +117,5 @@ def _readers(writer: Writer) -> str:
         "fp8": "engines that read the fp8 format",
         "compressed-tensors": "engines that read compressed-tensors and have kernels for these schemes",
     }
-    guarded = "experts_guard" in writer.settings()["quantization_config"].get("config_groups", ())
-    but = ", but not stock transformers" if guarded or warning_for(writer) else ""
+    but = ", but not stock transformers" if misreading(writer.contents) else ""
     return f"qmoe, in vLLM and PyTorch; {others[writer.name]}{but}"

@@ -9,13 +9,11 @@ from pathlib import Path
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint
-from qmoe_plugin.checkpoint.config import CONFIG, SIDE_FILES, read_json
+from qmoe_plugin.checkpoint.config import CONFIG, RECIPE_FILE, SIDE_FILES, read_json
 from qmoe_plugin.checkpoint.folder import INDEX, allowed_roots
 from qmoe_plugin.checkpoint.hub import HubRepository
 from qmoe_plugin.checkpoint.raw import Stamp, check_unchanged, stamp_of
 from qmoe_plugin.checkpoint.writers.files import whole_file
-
-RECIPE_FILE = "qmoe-recipe.yaml"
 
 _OTHER_WEIGHTS = re.compile(
     r"""

@@ -12,6 +12,7 @@ from qmoe_plugin.convert.budget import tensor_bytes
 from qmoe_plugin.convert.plan import Options, plan
 from qmoe_plugin.convert.summary import Converted
 from qmoe_plugin.evaluate.footprint import Fit, Footprint, Forecast
+from qmoe_plugin.evaluate.speed import decode_rate
 from qmoe_plugin.loading.recipe import SHIPPED, load_recipe
 
 _USUAL_SCHEMES = ("int8-g64", "int4-g64")
@@ -21,11 +22,12 @@ _HEADER_ENTRY, _INDEX_ENTRY = 80, 55
 
 @dataclass(frozen=True)
 class DryRun:
-    """Under a budget, `output` has the most that it may take, and no schemes yet."""
+    """Under a budget, `output` has the most that it may take, and there are no schemes or speed yet."""
 
     output: Converted
     footprint: Footprint
     fit: Fit
+    tokens_per_second: float | None
 
 
 def forecasts(recipe: str | None, checkpoint: Checkpoint, footprint: Footprint) -> list[Forecast]:
@@ -35,7 +37,7 @@ def forecasts(recipe: str | None, checkpoint: Checkpoint, footprint: Footprint) 
         writer = plan(checkpoint, load_recipe(name), Options())
         nbytes = tensor_bytes(writer)
         bits = round(8 * nbytes / checkpoint.parameter_count, 3)
-        return Forecast(name, writer.name, nbytes, bits, footprint.fit(nbytes))
+        return Forecast(name, writer.name, nbytes, bits, footprint.fit(nbytes), decode_rate(writer.contents))
 
     if recipe is not None:
         return [forecast(recipe)]

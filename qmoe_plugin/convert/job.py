@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
-from qmoe_plugin.checkpoint.config import check_count
+from qmoe_plugin.checkpoint.config import RECIPE_FILE, check_count
 from qmoe_plugin.checkpoint.folder import read_headers
 from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.files import (
@@ -26,14 +26,15 @@ from qmoe_plugin.checkpoint.writers.files import (
 )
 from qmoe_plugin.checkpoint.writers.formats import writers_for
 from qmoe_plugin.convert.budget import Budget, tensor_bytes
-from qmoe_plugin.convert.card import CARD, card_text
-from qmoe_plugin.convert.companions import RECIPE_FILE, Companions, find_companions
+from qmoe_plugin.convert.card import CARD, PLAIN_ROUNDING, card_text
+from qmoe_plugin.convert.companions import Companions, find_companions
 from qmoe_plugin.convert.forecast import DryRun, description_bytes
 from qmoe_plugin.convert.plan import Options, plan, planned_weights
 from qmoe_plugin.convert.summary import Converted, summarize
 from qmoe_plugin.convert.workspace import Workspace, check_destination, partial_of, workspace
 from qmoe_plugin.evaluate.footprint import footprint_of
 from qmoe_plugin.evaluate.running import checked_device, matrix_count, needing, step
+from qmoe_plugin.evaluate.speed import decode_rate
 from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE, check_tokens, read_windows
 from qmoe_plugin.loading.recipe import Recipe, load_recipe
 from qmoe_plugin.models.fit import check_fit, match_with_model
@@ -149,7 +150,9 @@ def dry_run(
     output = summarize(checked.recipe, writer, weights, nbytes, checked.notes)
     if checked.budget:
         output = replace(output, weights={}, notes=checked.notes)
-    return DryRun(output, footprint, footprint.fit(weights))
+    return DryRun(
+        output, footprint, footprint.fit(weights), None if checked.budget else decode_rate(writer.contents)
+    )
 
 
 def _check(
@@ -187,7 +190,7 @@ def _check(
 def _method(options: Options, calibration_tokens: int) -> str:
     if calibration_tokens:
         return f"calibrated on {calibration_tokens:,} tokens"
-    return "without calibration" if options.search else "with `--no-search`"
+    return "without calibration" if options.search else PLAIN_ROUNDING
 
 
 def _check_arguments(

@@ -1,7 +1,5 @@
 """From headers alone: what each weight of a checkpoint becomes, and in which format."""
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import cast
@@ -26,10 +24,9 @@ from qmoe_plugin.checkpoint.contents import Contents
 from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.formats import first_that_holds, writers_for
-from qmoe_plugin.convert.planned import Fused, PlannedWeight, Rounding, keeps_codes
+from qmoe_plugin.convert.planned import PlannedWeight, Rounding, keeps_codes
+from qmoe_plugin.loading.fused import fused_groups
 from qmoe_plugin.loading.recipe import Recipe
-
-_FUSED = re.compile(r"\.(?:([qkv]_proj)|(gate_proj|up_proj|w1|w3)|(q_a_proj|kv_a_proj_with_mqa))$")
 
 
 @dataclass(frozen=True)
@@ -51,11 +48,6 @@ class Options:
 
 def planned_weights(writer: Writer) -> list[PlannedWeight]:
     return [cast(PlannedWeight, weight) for weight in writer.contents.matrices()]
-
-
-def _fusion_key(weight: StoredWeight) -> tuple[str, int]:
-    """The same for modules that engines join into one matrix."""
-    return _FUSED.sub(lambda match: f".{match.lastindex}", weight.name), weight.shape[1]
 
 
 def plan(checkpoint: Checkpoint, recipe: Recipe | None, options: Options) -> Writer:
@@ -80,14 +72,11 @@ def plan(checkpoint: Checkpoint, recipe: Recipe | None, options: Options) -> Wri
 class Planner:
     """Plans a checkpoint's weights for one format."""
 
-    def __init__(self, checkpoint: Checkpoint, kind: type[Writer], options: Options) -> None:
+    def __init__(self, checkpoint: Contents, kind: type[Writer], options: Options) -> None:
         self.source, self._options, self._writer = checkpoint, options, kind(checkpoint)
         device, dtype = torch.device(options.device), self._writer.dtype
         self._rounding = Rounding(device, dtype, kind.fp8_scale_dtype or dtype, options.search)
-        fused = defaultdict(list)
-        for weight in checkpoint.matrices():
-            fused[_fusion_key(weight)].append(weight)
-        self._fused = {name: Fused(weights) for name, weights in fused.items()}
+        self._fused = fused_groups(checkpoint)
 
     def contents(self, recipe: Recipe | None) -> Contents:
         modules = self.source.modules()
@@ -117,10 +106,11 @@ class Planner:
 
     def weight(self, source: StoredWeight, scheme: Scheme) -> PlannedWeight:
         carried = keeps_codes(source.scheme, scheme) and not source.act_order
-        fused, peak = self._fused[_fusion_key(source)], None
+        fused, peak = self._fused[source.name], None
         if scheme == NVFP4 and not self._writer.has_tensor_scales:
             # This peak makes the scale 1, which it already is in the format's own files.
-            carried &= self.source.dialect == self._writer.name or source.name not in self.source.weights
+            is_own = isinstance(self.source, Checkpoint) and self.source.dialect == self._writer.name
+            carried &= is_own or source.name not in self.source.weights
             peak = E2M1_MAX * E4M3_MAX
         return PlannedWeight(
             source, scheme, self._input_scheme(source, scheme, carried), carried, self._rounding, fused, peak

@@ -1,15 +1,12 @@
 """A source weight as it will be written: kept, carried over with its codes, or quantized when it is read."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
-from torch import Tensor
 
 from qmoe_kernels import QuantizedTensor, Scheme, quantize
 from qmoe_kernels.codes import E4M3_MAX
-from qmoe_kernels.quantizers import InputMoments, guess_importance
+from qmoe_kernels.quantizers import InputMoments
 from qmoe_kernels.quantizers.rounding import has_tensor_scale, largest_element, round_up
 from qmoe_kernels.quantizers.search import is_searched
 from qmoe_kernels.schemes import FP8_TENSOR, NVFP4, Element, ScaleCode, Shift
@@ -19,6 +16,7 @@ from qmoe_plugin.checkpoint.matrix import take_part
 from qmoe_plugin.checkpoint.stored import values_of
 from qmoe_plugin.checkpoint.writers.base import with_offset
 from qmoe_plugin.loading.builder import naming
+from qmoe_plugin.loading.fused import Fused
 
 STATIC_INPUT_SCHEMES = (FP8_TENSOR, NVFP4)
 """Activation schemes whose tensor-wide scale is stored, and so has to be calibrated."""
@@ -46,25 +44,8 @@ def keeps_codes(source: Scheme, target: Scheme) -> bool:
 
 
 @dataclass(frozen=True)
-class Fused:
-    """Weights that share their inputs, and that engines join into one matrix: q, k and v, or gate and up."""
-
-    weights: Sequence[StoredWeight]
-
-    @cached_property
-    def peak(self) -> float:
-        """The largest magnitude. Many engines assume that fused weights share a tensor-wide scale."""
-        return max(float(values_of(weight.read()).abs().max()) for weight in self.weights)
-
-    def importance(self, weight: StoredWeight, values: Tensor) -> Tensor:
-        """The guess for one of them, whose `values` are at hand. A large input may show in any of them."""
-        others = (values_of(other.read().to(values.device)) for other in self.weights if other is not weight)
-        return torch.stack([guess_importance(values), *map(guess_importance, others)]).amax(0)
-
-
-@dataclass(frozen=True)
 class Rounding:
-    """How new codes are made. `dtype` is the model's, and `fp8_scale_dtype` that of E4M3's float scales."""
+    """How new codes are made. `dtype` is the model's, and `fp8_scale_dtype` that of E4M3's on disk."""
 
     device: torch.device
     dtype: torch.dtype
@@ -160,6 +141,6 @@ class PlannedWeight:
             search=rounding.search,
             importance=importance,
             inputs=inputs,
-            scale_dtype=rounding.scale_dtype(scheme),
+            scale_dtype=rounding.dtype,
             peak=peak,
         )

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import cast
 
 from qmoe_kernels.schemes import Shift
-from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.checkpoint.writers.base import Writer
+from qmoe_plugin.checkpoint.writers.guard import misreading
 from qmoe_plugin.convert.planned import PlannedWeight
 from qmoe_plugin.loading.recipe import Recipe
 
@@ -21,7 +21,7 @@ class Converted:
     bits_per_weight: float
     weights: dict[str, int]
     notes: list[str]
-    warning: str | None = None
+    tensor_bytes: int
 
 
 def weights_by_scheme(writer: Writer) -> dict[str, int]:
@@ -29,15 +29,6 @@ def weights_by_scheme(writer: Writer) -> dict[str, int]:
     for weight in writer.contents.matrices():
         counts[weight.scheme.name] += math.prod(weight.shape)
     return dict(counts.most_common())
-
-
-def warning_for(writer: Writer) -> str | None:
-    """About a reader that would load the output and give wrong results. transformers refuses MLX."""
-    is_renamed = str(writer.contents.config.get("model_type")).startswith(("granitemoe", "gpt_oss"))
-    has_router = any(role_of(weight.name) is Role.ROUTER for weight in writer.quantized)
-    if writer.name != "mlx" and (is_renamed or has_router):
-        return "Do not load it with stock transformers, which would run it with random weights."
-    return None
 
 
 def summarize(
@@ -58,5 +49,7 @@ def summarize(
                 continue
             changes.setdefault(change, []).append(weight.name)
     changed = [f"{len(names)} matrices, such as {names[0]}: {change}" for change, names in changes.items()]
+    fault = misreading(writer.contents) if writer.name != "mlx" else None
+    refused = [f"stock transformers will refuse it, as it would {fault}"] if fault else []
     bits, counts = 8 * tensor_bytes / writer.contents.parameter_count, weights_by_scheme(writer)
-    return Converted(writer.name, folder_bytes, bits, counts, notes + changed, warning_for(writer))
+    return Converted(writer.name, folder_bytes, bits, counts, notes + changed + refused, tensor_bytes)

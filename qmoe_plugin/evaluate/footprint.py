@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from qmoe_layers.checking import TOP_K_NAMES
 from qmoe_plugin.checkpoint.config import Config, text_config
 from qmoe_plugin.checkpoint.contents import Contents
 from qmoe_plugin.checkpoint.roles import Role, role_of
@@ -20,7 +21,6 @@ ENGINE_BYTES = 2_000_000_000
 LEAST_TOKENS = 4096
 """A model fits if the KV cache has room for this many."""
 
-_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _FUSED_QKV = ("qkv_proj", "query_key_value", "Wqkv")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -59,6 +59,7 @@ class Forecast:
     bytes: int
     bits_per_weight: float
     fit: Fit
+    tokens_per_second: float | None
 
 
 def serving_device() -> torch.device:
@@ -81,10 +82,15 @@ def memory_of(device: torch.device) -> int:
     return min(limits)
 
 
+def top_k_of(model: Contents) -> int:
+    """The experts that a token gets in each layer, or 0 if the config does not say."""
+    config = text_config(model.config)
+    return next((config[key] for key in TOP_K_NAMES if isinstance(config.get(key), int)), 0)
+
+
 def _active_parameters(model: Contents) -> int | None:
     """Everything but the routed experts that a token skips, and the tensors that the model does not use."""
-    config = text_config(model.config)
-    top_k = next((config[key] for key in _TOP_K if isinstance(config.get(key), int)), 0)
+    top_k = top_k_of(model)
     if model.experts and top_k < 1:
         return None
     sizes = {name: math.prod(x.shape) for held in (model.weights, model.tensors) for name, x in held.items()}

@@ -12,6 +12,7 @@ from qmoe_kernels import QmoeError, Scheme, pack, quantize
 from qmoe_plugin.checkpoint.reader import Checkpoint, open_checkpoint
 from qmoe_plugin.checkpoint.stored import StoredWeight
 from qmoe_plugin.evaluate.footprint import Fit, Footprint, Forecast, footprint_of, serving_device
+from qmoe_plugin.evaluate.speed import decode_rate
 from qmoe_plugin.models.fit import match_with_model, pattern_of
 
 
@@ -42,6 +43,7 @@ class Summary:
     bits_per_weight: float = 0.0
     footprint: Footprint | None = None
     fit: Fit | None = None
+    tokens_per_second: float | None = None
     groups: list[Group] = field(default_factory=list)
     recipes: list[Forecast] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -64,6 +66,7 @@ def summarize(
         summary.problems, summary.notes = match_with_model(checkpoint)
         summary.footprint = footprint_of(checkpoint)
         summary.fit = summary.footprint.fit(summary.bytes)
+        summary.tokens_per_second = None if summary.problems else decode_rate(checkpoint)
         if forecasts and not summary.problems:
             summary.recipes = forecasts(checkpoint, summary.footprint)
     except QmoeError as error:

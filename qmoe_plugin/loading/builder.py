@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from qmoe_kernels import SWIGLU, Activation, QmoeError, QuantizedTensor, Scheme, quantize
+from qmoe_kernels.quantizers.rounding import has_tensor_scale
 from qmoe_kernels.schemes import BLOCK_ALIGNMENT, FLOAT, ScaleCode
 from qmoe_kernels.shards import layout_of, stack, take_columns, take_rows
 from qmoe_layers import ExpertBank, QuantExperts
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredProjection, StoredWeight
+from qmoe_plugin.loading.fused import Fused
 
 
 @contextmanager
@@ -50,13 +52,14 @@ class Builder:
     """Reads weights onto a device.
 
     Float weights whose names are in `schemes` are quantized on the way; others are cast to `dtype`.
-    Quantized weights stay as they are.
+    Quantized weights stay as they are. Those that are `fused` share their tensor-wide scale.
     """
 
     device: torch.device
     dtype: torch.dtype
     schemes: Mapping[str, Scheme] = field(default_factory=dict)
     quantize_activations: bool | None = None
+    fused: Mapping[str, Fused] = field(default_factory=dict)
 
     def scheme_of(self, stored: StoredWeight, name: str | None = None) -> Scheme:
         """The scheme that a weight ends up in. `name` is its key in `schemes`, if not its own name."""
@@ -90,7 +93,12 @@ class Builder:
             whole = scheme.scale_code is ScaleCode.E4M3 or not scheme.block_n
             read_rows = _widen(rows, 0 if whole else scheme.block_n, height)
             read_columns = _widen(columns, 0 if whole else scheme.block_k, width)
-            wide = quantize(stored.read(read_rows, read_columns).codes.to(self.device), scheme)
+            values, fused = (
+                stored.read(read_rows, read_columns).codes.to(self.device),
+                self.fused.get(stored.name),
+            )
+            peak = fused.peak if fused and has_tensor_scale(scheme) else None
+            wide = quantize(values, scheme, scale_dtype=values.dtype, peak=peak)
             return take_columns(take_rows(wide, _within(rows, read_rows)), _within(columns, read_columns))
 
     def experts(

@@ -72,11 +72,6 @@ class Recipe:
         general = {name: scheme for name in names if (scheme := by_role.get(role_of(name)))}
         return general | self.matched(names)
 
-    def unstated_embeddings(self, modules: Iterable[str]) -> set[str]:
-        """The embeddings and heads that only the general rule quantizes."""
-        names = list(modules)
-        return {name for name in names if role_of(name) is Role.EMBEDDING} - self.stated(names).keys()
-
     def matched(self, modules: Iterable[str]) -> dict[str, Scheme]:
         """`resolve`, for only the modules that a pattern takes."""
         roles = {name: role_of(name) for name in modules}

@@ -1,8 +1,6 @@
 """A loaded model as a checkpoint's contents. A weight is unpacked only while it is being written."""
 
 import json
-import math
-from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +10,6 @@ from transformers import PreTrainedModel
 
 from qmoe_kernels import PackedWeight, QmoeError, QuantizedTensor
 from qmoe_kernels.compat import own_tensors, unsaved_buffers
-from qmoe_kernels.schemes import FLOAT
 from qmoe_kernels.shards import take_rows
 from qmoe_layers import QuantEmbedding, QuantExperts, QuantLinear
 from qmoe_plugin.checkpoint import (
@@ -132,21 +129,6 @@ def contents_of(model: PreTrainedModel) -> Contents:
         {**unused.experts, **rest.experts, **experts},
         {**unused.tensors, **rest.tensors},
     )
-
-
-def with_decoded(contents: Contents, names: Collection[str]) -> Contents:
-    """The same model with those matrices in float."""
-
-    def decode(module: str, weight: StoredWeight) -> StoredWeight:
-        def read(rows: range | None, columns: range | None) -> QuantizedTensor:
-            return QuantizedTensor.from_float(weight.read(rows, columns).dequantize(contents.dtype))
-
-        if module not in names or weight.scheme.is_float:
-            return weight
-        nbytes = math.prod(weight.shape) * contents.dtype.itemsize
-        return DerivedWeight(weight.name, weight.shape, FLOAT, None, nbytes, read)
-
-    return contents.map(decode)
 
 
 def _pruning(config: Config) -> Config:

@@ -13,6 +13,7 @@ from qmoe_layers import check_model
 from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
 from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.loading.builder import Builder
+from qmoe_plugin.loading.fused import fused_groups
 from qmoe_plugin.loading.recipe import Recipe, load_recipe
 from qmoe_plugin.models.build import fill_model
 from qmoe_plugin.models.empty import empty_model, generation_config
@@ -20,6 +21,7 @@ from qmoe_plugin.models.grafts import graft
 from qmoe_plugin.transformers.contents import read_unused
 from qmoe_plugin.transformers.layers import QuantizedLayers
 from qmoe_plugin.transformers.model import QuantizedModel
+from qmoe_plugin.transformers.origin import Origin
 
 Device = torch.device | str | int
 DeviceMap = Device | Mapping[str, Device]
@@ -88,10 +90,10 @@ def load_into(
             "load it as it is, or change its scheme with `qmoe convert`"
         )
     schemes = {} if recipe is None else recipe.resolve(checkpoint.modules())
-    layers = QuantizedLayers(Builder(device, dtype, schemes, quantize_activations))
+    layers = QuantizedLayers(Builder(device, dtype, schemes, quantize_activations, fused_groups(checkpoint)))
     placement = fill_model(model, checkpoint, layers, device)
     check_model(model, dtype)
-    model._qmoe_unstated = recipe.unstated_embeddings(checkpoint.modules()) if recipe else set()
+    model._qmoe_origin = Origin.of(checkpoint, recipe, checkpoint.folder, quantize_activations)
     model._qmoe_unused = read_unused(checkpoint, placement.unused)
     return graft(model, QuantizedModel)
 

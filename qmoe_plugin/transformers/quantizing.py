@@ -18,6 +18,7 @@ from qmoe_layers import WeightModule, check_model
 from qmoe_plugin.checkpoint import checkpoint_from_tensors, open_checkpoint
 from qmoe_plugin.checkpoint.families import family_of, renamed
 from qmoe_plugin.loading.builder import Builder
+from qmoe_plugin.loading.fused import fused_groups
 from qmoe_plugin.loading.recipe import Recipe, load_recipe
 from qmoe_plugin.models.build import is_replaced, swap_layers
 from qmoe_plugin.models.experts import is_experts, weights_its_input
@@ -28,6 +29,7 @@ from qmoe_plugin.transformers.contents import read_unused
 from qmoe_plugin.transformers.hooks import check_attachments, move_hooks
 from qmoe_plugin.transformers.layers import QuantizedLayers
 from qmoe_plugin.transformers.model import QuantizedModel
+from qmoe_plugin.transformers.origin import Origin
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -69,7 +71,7 @@ def quantize_model(
                 raise QmoeError(f"{name}: the layout of {type(module).__name__} is not supported")
             placement.experts[name] = experts[stored_name]
             devices[experts[stored_name].name] = parameter.device
-    builder = Builder(torch.device("cpu"), dtype, schemes, quantize_activations)
+    builder = Builder(torch.device("cpu"), dtype, schemes, quantize_activations, fused_groups(checkpoint))
     changing = _changing(model, placement, builder)
     for name, module in changing.items():
         check_attachments(name, module, is_replaced(name, module))
@@ -77,7 +79,8 @@ def quantize_model(
         _recover_unused(model)
     swap_layers(model, placement, QuantizedLayers(builder, devices), partial(check_model, model, dtype))
     if isinstance(model, PreTrainedModel):
-        model._qmoe_unstated = chosen.unstated_embeddings(checkpoint.modules())
+        folder = getattr(model, "_qmoe_origin", Origin()).folder
+        model._qmoe_origin = Origin.of(checkpoint, chosen, folder, quantize_activations)
     for name, module in changing.items():
         move_hooks(module, model.get_submodule(name))
     return graft(model, QuantizedModel) if isinstance(model, PreTrainedModel) else model
@@ -103,6 +106,7 @@ def _recover_unused(model: PreTrainedModel) -> None:
         found.sort(key=lambda pair: _distance(model, pair[1]))
     if found:
         model._qmoe_unused = read_unused(found[0][0], found[0][1].unused)
+        model._qmoe_origin = Origin(folder=found[0][0].folder)
 
 
 def _distance(model: nn.Module, placement: Placement) -> float:

@@ -1,6 +1,7 @@
 """`save_pretrained` that loses nothing, and writes qmoe's layers in a format that other engines read too."""
 
 import os
+import shutil
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,23 @@ from transformers.utils.hub import convert_file_size_to_int
 
 from qmoe_kernels import QmoeError
 from qmoe_layers import WeightModule
-from qmoe_plugin.checkpoint.config import explained
+from qmoe_plugin.checkpoint.config import RECIPE_FILE, explained
+from qmoe_plugin.checkpoint.folder import read_headers
 from qmoe_plugin.checkpoint.pruning import pruning_of
 from qmoe_plugin.checkpoint.writers.base import Writer
-from qmoe_plugin.checkpoint.writers.files import SHARD_BYTES, check_shard_size, write_config, write_weights
-from qmoe_plugin.checkpoint.writers.formats import choose_writer, first_that_holds, writers_for
+from qmoe_plugin.checkpoint.writers.files import (
+    SHARD_BYTES,
+    check_shard_size,
+    write_config,
+    write_text,
+    write_weights,
+)
+from qmoe_plugin.checkpoint.writers.formats import choose_writer
 from qmoe_plugin.checkpoint.writers.replacing import replacing
+from qmoe_plugin.convert.card import CARD, PLAIN_ROUNDING, card_text
 from qmoe_plugin.models.compat import has_adapter
-from qmoe_plugin.transformers.contents import contents_of, unused_of, with_decoded
+from qmoe_plugin.transformers.contents import contents_of, unused_of
+from qmoe_plugin.transformers.origin import Origin
 
 _HARMLESS = {"safe_serialization": True, "state_dict": None, "push_to_hub": False}
 """Options of transformers' own method, at the values that ask for nothing more."""
@@ -25,12 +35,21 @@ _BESIDE = ("variant", "push_to_hub", "distributed_checkpoint")
 """Options with which transformers' own method must be given the real folder."""
 
 
-def _writer_of(model: Any, format: str | None) -> Writer:
-    """As in `qmoe convert`, an embedding is in float if the format's readers and the recipe leave it so."""
-    contents = contents_of(model)
-    plain = with_decoded(contents, getattr(model, "_qmoe_unstated", ()))
-    kinds = writers_for(format, contents.schemes)
-    return first_that_holds(kinds, lambda kind: kind(contents if kind.has_embeddings else plain))
+def _describe(new: Path, folder: Path, writer: Writer, origin: Origin, model: Any) -> None:
+    """Write the recipe, and a card above the one that the folder or else the source has."""
+    nbytes = sum(tensor.nbytes for tensor in read_headers(new).tensors.values())
+    name = model.name_or_path
+    source = folder if (folder / CARD).is_file() or origin.folder is None else origin.folder
+    is_on_hub = (
+        origin.folder is not None and origin.folder.parent.name == "snapshots" and not Path(name).exists()
+    )
+    method = PLAIN_ROUNDING if origin.recipe else None
+    title = name if is_on_hub else origin.folder.resolve().name if origin.folder else type(model).__name__
+    write_text(new / CARD, card_text(writer, nbytes, source, name if is_on_hub else None, method, title))
+    if origin.recipe:
+        write_text(new / RECIPE_FILE, origin.recipe.to_yaml())
+    elif origin.folder and (origin.folder / RECIPE_FILE).is_file():
+        shutil.copyfile(origin.folder / RECIPE_FILE, new / RECIPE_FILE)
 
 
 class SavesQuantized:
@@ -68,11 +87,13 @@ class SavesQuantized:
             if name not in _HARMLESS or value is not _HARMLESS[name]:
                 raise QmoeError(f"save_pretrained does not take `{name}` for a quantized model")
         if is_main_process:
-            writer = _writer_of(self, format)
+            origin = getattr(self, "_qmoe_origin", Origin())  # The pickles of earlier releases have none.
+            writer = origin.writer(contents_of(self), format)
             with replacing(folder) as new:
                 if self.can_generate():
                     self.generation_config.save_pretrained(new)
                 indexed = any(not path.name.startswith("model") for path in folder.glob("*.safetensors"))
                 write_weights(new, writer, shard_bytes, indexed=indexed)
+                _describe(new, folder, writer, origin, self)
                 write_config(new, writer)
         return None

@@ -91,6 +91,10 @@ class QmoeConfig(QuantizationConfig):
         if user_quant is not None and user_quant.startswith(PREFIX):
             # vLLM would blame a mismatch with the checkpoint; this names the real cause.
             get_scheme(user_quant.removeprefix(PREFIX))
+        if user_quant is None:
+            from qmoe_plugin.vllm.missing_flag import ask_for_flag
+
+            ask_for_flag(hf_quant_cfg, hf_config)
         return None
 
     def maybe_update_config(

@@ -25,7 +25,7 @@ def hub(tmp_path, monkeypatch):
         tokens.append(token)
         return [str(path.relative_to(remote)) for path in remote.rglob("*") if path.is_file()]
 
-    def download(repo_id, revision, cache_dir, token, local_files_only, **patterns):
+    def download(repo_id, revision, cache_dir, token, local_files_only, tqdm_class, **patterns):
         local.mkdir(exist_ok=True)
         if local_files_only:
             return str(local)

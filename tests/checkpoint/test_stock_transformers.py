@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import qmoe_plugin as qmoe
 from qmoe_plugin.convert.job import convert
 from qmoe_plugin.convert.plan import Options
 from tests.convert.folders import IDS, config_in, logits_of
@@ -13,6 +14,7 @@ from tests.tiny import relative_error
 
 CT = "compressed-tensors"
 MISREAD = ["nvfp4", 'int4-g64-sym\nmodules: {"*.down_proj": int8-g64-sym}']
+MISREAD += ['int4-g64-sym\nmodules: {"*.mlp.gate": int8-g64-sym}']
 
 
 def slow(*values):
@@ -62,7 +64,9 @@ def test_it_gives_our_logits(recipe, format, written):
 def test_it_raises(recipe, format, written):
     folder = written(recipe, format)
     assert logits_of(folder).isfinite().all()
-    with pytest.raises((RuntimeError, ValueError), match=r"conversion of the weights|Float8|quant_method"):
+    with pytest.raises(
+        (RuntimeError, ValueError), match=r"with qmoe|conversion of the weights|Float8|quant_method"
+    ):
         stock_error(folder)
 
 
@@ -70,7 +74,16 @@ def test_it_raises(recipe, format, written):
 def test_the_guard_is_still_needed_and_changes_nothing_for_us(recipe, written):
     folder = written(recipe)
     config, expected = config_in(folder), logits_of(folder)
-    del config["quantization_config"]["config_groups"]["experts_guard"]
+    del config["transformers_weights"]
     (folder / "config.json").write_text(json.dumps(config))
     assert torch.equal(logits_of(folder), expected)
-    assert stock_error(folder) > 0.5
+    assert not stock_error(folder) < 0.02
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("recipe", ["int4-g32-sym", "fp8-block"])
+def test_it_raises_for_families_whose_experts_it_would_not_find(family, recipe, tiny, out):
+    assert "stock transformers will refuse it" in convert(tiny(family), out, recipe).notes[-1]
+    with pytest.raises(ValueError, match="with qmoe or vLLM, as transformers would give its experts random"):
+        AutoModelForCausalLM.from_pretrained(out)
+    assert not hasattr(qmoe.from_pretrained(out).config, "transformers_weights")

@@ -69,8 +69,6 @@ def test_names_and_config_are_llm_compressors(name, source, out):
     options = Options("compressed-tensors", activations="fp" in name)
     convert(source, out, name.replace("asym", "g32-zp"), options, calibration=text, tokens=64)
     settings = config_in(out)["quantization_config"]
-    if name == "nvfp4":
-        del settings["config_groups"]["experts_guard"]
     assert settings == LLM_COMPRESSOR[name]["quantization_config"]
     parts = LLM_COMPRESSOR[name]["q_proj"]
     expected = {

@@ -11,7 +11,9 @@ import transformers
 
 import qmoe_plugin as qmoe
 from qmoe_kernels import QmoeError
+from qmoe_kernels.schemes import FLOAT, get_scheme
 from qmoe_plugin.checkpoint import open_checkpoint
+from qmoe_plugin.loading.recipe import Recipe
 from tests.checkpoint.published import all_matrices
 from tests.tiny import CASES
 from tests.tiny.write import INPUT_IDS, quantized_model
@@ -123,6 +125,8 @@ def test_saving_a_model_quantized_in_memory(scheme, format, dialect, tiny, tmp_p
     qmoe.quantize_model(model, scheme).save_pretrained(tmp_path, format=format)
     assert open_checkpoint(tmp_path).dialect == dialect
     assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["GraniteMoeForCausalLM"]
+    if dialect != "mlx":  # The embedding is saved as the source has it.
+        model = qmoe.from_pretrained(tiny("granitemoe"), Recipe(get_scheme(scheme), FLOAT), torch.bfloat16)
     torch.testing.assert_close(
         logits_of(qmoe.from_pretrained(tmp_path)), logits_of(model), rtol=0.02, atol=0.01
     )

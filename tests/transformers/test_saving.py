@@ -90,7 +90,7 @@ def test_the_old_weights_go_whatever_their_names_and_other_files_stay(tmp_path, 
     monkeypatch.chdir(folder)
     qmoe.quantize_model(small_llama(1), "int4-g64").save_pretrained(".")
     expected = ["adapter_model.safetensors", "config.json", "generation_config.json", "model.safetensors"]
-    expected.append("model.safetensors.index.json")
+    expected = ["README.md", *expected, "model.safetensors.index.json", "qmoe-recipe.yaml"]
     assert sorted(os.listdir()) == expected and (tmp_path / "blob").read_bytes() == before
 
 
@@ -104,7 +104,7 @@ def test_without_links_a_checkpoint_is_saved_but_not_replaced(tmp_path, monkeypa
     before = shown(tmp_path)
     with pytest.raises(QmoeError, match="save to a new folder"):
         qmoe.quantize_model(small_llama(1), "int4-g64").save_pretrained(tmp_path)
-    assert shown(tmp_path) == before and len(os.listdir(tmp_path)) == 3
+    assert shown(tmp_path) == before and len(os.listdir(tmp_path)) == 5
 
 
 def test_saves_to_one_folder_take_turns(tmp_path):
@@ -222,25 +222,55 @@ def test_a_bad_shard_size(size, tmp_path):
         ("granitemoe", True, "default: mxfp4"),
         ("mixtral", True, "default: mxfp8"),
         ("qwen3_moe", False, "default: mxfp4\nembeddings: int8-g64-sym"),
+        ("qwen3_moe", False, "default: nvfp4"),
+        ("qwen3_moe", True, "default: fp8-tensor"),
+        ("mixtral", False, "default: fp8-channel"),
+        ("gpt_oss", False, "default: fp8-block"),
+        ("deepseek_v3", False, "default: int4-g64"),
+        ("deepseek_v3", True, "default: int3-g128-zp"),
     ],
 )
 def test_saving_writes_what_convert_writes(family, in_place, recipe, tiny, out, tmp_path):
     source, file, saved = tiny(family), tmp_path / "recipe.yaml", tmp_path / "saved"
     file.write_text(recipe)
-    convert(source, out, file, Options(search=False, activations=False))
+    convert(source, out, file, Options(search=False))
     model = (
         qmoe.quantize_model(qmoe.from_pretrained(source), file)
         if in_place
         else qmoe.from_pretrained(source, file)
     )
     model.save_pretrained(saved)
-    assert config_in(saved)["quantization_config"] == config_in(out)["quantization_config"]
+    for key in ("quantization_config", "transformers_weights"):
+        assert config_in(saved).get(key) == config_in(out).get(key)
+    for name in ("README.md", "qmoe-recipe.yaml"):
+        assert (saved / name).read_text() == (out / name).read_text()
     ours, theirs = tensors_in(saved), tensors_in(out)
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():
         assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape), name
-        if name.endswith(("embed_tokens.weight", "lm_head.weight")) and tensor.is_floating_point():
-            # Half a step of 8 bits, and a rounding to bfloat16.
-            torch.testing.assert_close(ours[name], tensor, rtol=2**-8, atol=float(tensor.abs().max()) / 250)
-        else:
-            assert torch.equal(ours[name].view(torch.uint8), tensor.view(torch.uint8)), name
+        assert torch.equal(*(x.reshape(-1).view(torch.uint8) for x in (ours[name], tensor))), name
+
+
+@pytest.mark.parametrize("change", ["trained", "deleted"])
+def test_a_float_embedding_is_the_models_own_unless_the_source_still_has_it(change, tiny, tmp_path):
+    source = shutil.copytree(tiny("qwen3_moe"), tmp_path / "source")
+    model = qmoe.from_pretrained(source)
+    table = model.model.embed_tokens.weight.data
+    table *= 2 if change == "trained" else 1
+    qmoe.quantize_model(model, "mxfp4")
+    if change == "deleted":
+        shutil.rmtree(source)
+    model.save_pretrained(tmp_path / "saved")
+    saved = tensors_in(tmp_path / "saved")["model.embed_tokens.weight"]
+    # Half a step of 8 bits, and a rounding to bfloat16.
+    torch.testing.assert_close(saved, table, rtol=2**-8, atol=float(table.abs().max()) / 250)
+
+
+def test_the_folders_own_card_stays_under_ours(tmp_path):
+    (tmp_path / "README.md").write_text("---\nlicense: mit\n---\nMy notes\n")
+    model = qmoe.quantize_model(small_llama(0), "int4-g64")
+    for _ in range(2):
+        model.save_pretrained(tmp_path)
+    card = huggingface_hub.ModelCard.load(tmp_path / "README.md")
+    assert card.data.license == "mit" and card.text.endswith("My notes\n")
+    assert card.text.count("--quantization qmoe") == 1

@@ -32,7 +32,7 @@ def test_granite_at_four_bits(tmp_path):
     log = (tmp_path / "log").read_text()
     assert "qmoe: int4-g64 on the " in log
     assert "qmoe: in float: model.layers.*.block_sparse_moe.gate (24), norms and biases" in log
-    assert "instead of 2.49 GiB in torch.bfloat16: saved 1.7" in log
+    assert "instead of 2,669.4 MB in torch.bfloat16: saved 1,8" in log
 
 
 @pytest.mark.slow

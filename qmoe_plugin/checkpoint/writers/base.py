@@ -20,6 +20,7 @@ from qmoe_plugin.checkpoint.families import PROJECTION_OF, family_of
 from qmoe_plugin.checkpoint.pruning import pruning_of
 from qmoe_plugin.checkpoint.roles import Role, is_head, role_of
 from qmoe_plugin.checkpoint.stored import StoredProjection, StoredTensor, StoredWeight, read_values
+from qmoe_plugin.checkpoint.writers.guard import guard
 
 _NUMBERED_NAMES = {name: numbered for numbered, name in PROJECTION_OF.items()}
 
@@ -43,7 +44,7 @@ class Writer(ABC):
         has_embeddings: whether all of its readers take a quantized embedding and head.
         has_tensor_scales: whether an NVFP4 matrix other than an expert's can have a tensor-wide scale.
         has_pruning: whether its layers can have fewer experts than the config says.
-        fp8_scale_dtype: that of E4M3's float scales, if not the model's.
+        fp8_scale_dtype: the dtype in which it stores E4M3's float scales, if not the model's.
     """
 
     name: ClassVar[str]
@@ -103,7 +104,9 @@ class Writer(ABC):
 
     def config(self) -> Config:
         is_plain = not self.quantized and not pruning_of(self.contents.config)
-        return without_quantization(self.contents.config) | ({} if is_plain else self.settings())
+        return without_quantization(self.contents.config) | (
+            {} if is_plain else self.settings() | guard(self.contents)
+        )
 
     def pieces(self) -> list[Piece]:
         """Everything to write, layer by layer."""

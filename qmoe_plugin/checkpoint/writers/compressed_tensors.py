@@ -18,8 +18,6 @@ from qmoe_plugin.checkpoint.writers.base import Writer, static_input_scale, tens
 _VERSION = "0.20.1"
 """The release of compressed-tensors whose layout this is."""
 
-_GUARD_TARGET = "re:transformers misreads these experts, so load them with qmoe or vLLM"
-
 _SCALE_DTYPES = {ScaleCode.E4M3: torch.float8_e4m3fn, ScaleCode.E8M0: torch.uint8}
 _Schemes = tuple[Scheme, Scheme | None]
 
@@ -76,8 +74,7 @@ class CompressedTensorsWriter(Writer):
         formats = {group["format"] for group in groups} or {"dense"}
         source = quantization_settings(self.contents.config)
         settings = {
-            "config_groups": self._guard()
-            | {f"group_{number}": group for number, group in enumerate(groups)},
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "global_compression_ratio": None,
             "ignore": self.float_layers(),
@@ -90,22 +87,6 @@ class CompressedTensorsWriter(Writer):
             "version": _VERSION,
         }
         return {"quantization_config": settings}
-
-    def _guard(self) -> Config:
-        """A group that matches no module, and stops transformers where it would misread the experts.
-
-        transformers 5.27 unpacks all experts by the first group whose pattern has the word `experts`, and
-        without their global scales. It raises if that group's format is `dense`, and prints the pattern.
-        """
-        experts = [x for part in self.contents.projections() for x in part.weights if not x.scheme.is_float]
-        schemes = {weight.scheme for weight in experts}
-        packed = next((weight for weight in experts if weight.scheme.element is not Element.E4M3), None)
-        if packed is None or (len(schemes) == 1 and NVFP4 not in schemes):
-            return {}
-        return {
-            "experts_guard": _group((packed.scheme, packed.input_scheme), [_GUARD_TARGET])
-            | {"format": "dense"}
-        }
 
     def _targets(self) -> dict[_Schemes, list[str]]:
         """The commonest schemes go to the class `Linear`, and the others to modules by name."""

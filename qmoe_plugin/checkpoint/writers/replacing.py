@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qmoe_kernels import QmoeError
-from qmoe_plugin.checkpoint.config import CONFIG, SIDE_FILES
+from qmoe_plugin.checkpoint.config import CONFIG, RECIPE_FILE, SIDE_FILES
 from qmoe_plugin.checkpoint.folder import CURRENT, INDEX, is_switched, read_index
 from qmoe_plugin.checkpoint.writers.files import sync
 
@@ -59,7 +59,7 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 def _old_names(folder: Path) -> set[str]:
     """The files that hold or describe the folder's weights."""
-    known = {CONFIG, INDEX, *SIDE_FILES}
+    known = {CONFIG, INDEX, RECIPE_FILE, *SIDE_FILES}
     with suppress(QmoeError):
         known |= set(read_index(folder).values())
     return {path.name for path in folder.iterdir() if path.name in known or _SHARD.fullmatch(path.name)}

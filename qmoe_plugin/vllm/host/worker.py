@@ -12,7 +12,6 @@ import vllm.v1.worker.cpu.shm  # noqa: F401  (turns streams and events into no-o
 from torch.nn.modules.module import register_module_module_registration_hook
 from vllm.platforms import current_platform
 from vllm.utils.cpu_resource_utils import get_available_memory, get_cgroup_memory_limit
-from vllm.utils.mem_utils import format_gib
 from vllm.utils.torch_utils import available_cpu_count, set_random_seed
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -20,6 +19,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from qmoe_kernels.errors import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
+from qmoe_plugin.sizes import megabytes
 from qmoe_plugin.vllm import compat
 from qmoe_plugin.vllm.loading.accounting import check_same_shapes
 from qmoe_plugin.vllm.loading.guard import WeightGuard
@@ -96,8 +96,8 @@ class HostWorker(Worker):
         if (size := self.cache_config.kv_cache_memory_bytes) is not None:
             if size > free:
                 raise QmoeError(
-                    f"The KV cache was set to {format_gib(size)} GiB, "
-                    f"but only {format_gib(free)} GiB are free for this worker."
+                    f"The KV cache was set to {megabytes(size)}, "
+                    f"but only {megabytes(free)} are free for this worker."
                 )
             return size
         if (share := self.cache_config.gpu_memory_utilization) is not None:
@@ -106,8 +106,8 @@ class HostWorker(Worker):
             used = int(current_platform.get_current_memory_usage())
             if allowed <= used:
                 raise QmoeError(
-                    f"--gpu-memory-utilization {share} allows this worker {format_gib(allowed)} GiB, and "
-                    f"it uses {format_gib(used)} GiB before any KV cache. Raise it, or leave it unset."
+                    f"--gpu-memory-utilization {share} allows this worker {megabytes(allowed)}, and "
+                    f"it uses {megabytes(used)} before any KV cache. Raise it, or leave it unset."
                 )
             return min(allowed - used, free)
         layers = self.model_runner.get_kv_cache_layer_configs().values()

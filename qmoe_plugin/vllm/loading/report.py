@@ -8,10 +8,7 @@ import torch
 from torch import nn
 
 from qmoe_layers import WeightModule
-
-
-def _size(count: float) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+from qmoe_plugin.sizes import megabytes
 
 
 def _collapsed(names: list[str]) -> str:
@@ -47,6 +44,6 @@ def describe(model: nn.Module, dtype: torch.dtype) -> list[str]:
     return [
         *(f"{what}: {_collapsed(names)}" for what, names in users.items()),
         f"in float: {_collapsed([*floats, 'norms and biases'])}",
-        f"weights take {_size(held)} instead of {_size(held + saved)} in {dtype}: "
-        f"saved {_size(saved)} ({saved / (held + saved):.0%})",
+        f"weights take {megabytes(held)} instead of {megabytes(held + saved)} in {dtype}: "
+        f"saved {megabytes(saved)} ({saved / (held + saved):.0%})",
     ]

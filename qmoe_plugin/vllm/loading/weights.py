@@ -17,6 +17,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from qmoe_plugin.checkpoint import Checkpoint, StoredExperts, StoredWeight, checkpoint_from_tensors
 from qmoe_plugin.checkpoint.config import Config, without_quantization
 from qmoe_plugin.loading.builder import Builder
+from qmoe_plugin.loading.fused import fused_groups
 from qmoe_plugin.vllm import compat, settings
 from qmoe_plugin.vllm.experts import QmoeMoEMethod, activation_of
 from qmoe_plugin.vllm.loading import accounting, balancing
@@ -151,7 +152,8 @@ class ModelWeights:
         options = settings.read_options(self.vllm_config)
         schemes = settings.choose_schemes(checkpoint, self.model_config, self.vllm_config)
         dtype = self.model_config.dtype
-        builder = Builder(self.device, dtype, schemes, None if options.quantize_activations else False)
+        activations = None if options.quantize_activations else False
+        builder = Builder(self.device, dtype, schemes, activations, fused_groups(checkpoint))
 
         check_experts_can_run(self.model, self.experts, checkpoint)
         if (
