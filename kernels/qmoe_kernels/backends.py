@@ -14,11 +14,14 @@ from qmoe_kernels.errors import QmoeError
 
 BACKENDS = ("reference", "cpu", "triton")
 
+OFFLOADED = {"offload.disk": "cpu", "offload.pinned": "triton"}
+"""The back ends of experts behind a cache, and whose kernels each runs. Only a cache makes their weights."""
+
 
 @functools.cache
 def load_backend(name: str) -> Any:
     """A `protocol.backend.Backend`. It is imported at first use, since Triton or a compiler may be absent."""
-    if name not in BACKENDS:
+    if name not in (*BACKENDS, *OFFLOADED):
         raise QmoeError(f"unknown back end {name!r}; use one of {', '.join(BACKENDS)}")
     return importlib.import_module(f"qmoe_kernels.{name}.backend").BACKEND
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from qmoe_kernels.backends import default_backend, load_backend
+from qmoe_kernels.backends import OFFLOADED, default_backend, load_backend
 from qmoe_kernels.compat import tensors_come_last, write_count
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.schemes import Element, ScaleCode, Scheme, Shift
@@ -162,7 +162,7 @@ class PackedWeight:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the portable weight, which is packed again for the device that it is loaded on."""
-        weight, backend = self.unpack(), self.spec.backend
+        weight, backend = self.unpack(), OFFLOADED.get(self.spec.backend, self.spec.backend)
         chosen = None if backend == default_backend(self.device) else backend
         stored = pickle.dumps(weight) if tensors_come_last() else weight
         return _unpickle, (stored, chosen, self.spec.quantize_activations)
@@ -200,7 +200,7 @@ def pack(
     """
     if isinstance(weight, Tensor):
         weight = QuantizedTensor.from_float(weight)
-    backend = backend or default_backend(weight.device)
+    backend = OFFLOADED.get(backend, backend) if backend else default_backend(weight.device)
     kernels = load_backend(backend)
     if quantize_activations is not False:
         used = weight.input_scheme is not None and kernels.quantizes_input(weight, bool(quantize_activations))

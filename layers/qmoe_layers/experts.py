@@ -33,8 +33,8 @@ class ExpertBank(nn.Module):
 
     def __init__(
         self,
-        gate_up: QuantizedTensor | Sequence[QuantizedTensor],
-        down: QuantizedTensor,
+        gate_up: QuantizedTensor | Sequence[QuantizedTensor] | Sequence[PackedWeight],
+        down: QuantizedTensor | PackedWeight,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         members: Sequence[int] | None = None,
@@ -42,7 +42,8 @@ class ExpertBank(nn.Module):
         channels: Tensor | None = None,
     ) -> None:
         super().__init__()
-        parts = [gate_up] if isinstance(gate_up, QuantizedTensor) else join_rows(gate_up)
+        parts: Sequence[Any] = [gate_up] if isinstance(gate_up, QuantizedTensor) else gate_up
+        parts = parts if isinstance(down, PackedWeight) else join_rows(parts)
         segments = nn.ModuleList(WeightModule(part, quantize_activations) for part in parts)
         self.gate_up: Sequence[WeightModule] = segments  # type: ignore[assignment]
         self.down = WeightModule(down, quantize_activations)

@@ -28,11 +28,13 @@ class WeightModule(nn.Module):
     Casting the module leaves codes and scales as they are. `quantize_activations` is as for `pack`.
     """
 
-    def __init__(self, weight: QuantizedTensor, quantize_activations: bool | None = None) -> None:
+    def __init__(
+        self, weight: QuantizedTensor | PackedWeight, quantize_activations: bool | None = None
+    ) -> None:
         super().__init__()
         self.quantize_activations = quantize_activations
         self._in_parameters = False
-        self._hold(pack(weight, quantize_activations=quantize_activations))
+        self._hold(weight if isinstance(weight, PackedWeight) else pack(weight, None, quantize_activations))
 
     def _hold(self, packed: PackedWeight) -> None:
         self._buffers.clear()

@@ -61,6 +61,12 @@ class Checkpoint(Contents):
         content = json.dumps([self.config, headers], sort_keys=True, default=str)
         return hashlib.sha256(content.encode()).hexdigest()
 
+    @cached_property
+    def identity(self) -> str:
+        """Changes when the config, the headers or the files do."""
+        stamps = sorted({(tensor.file.name, tensor.stamp) for tensor in self.raw.values() if tensor.file})
+        return hashlib.sha256(repr((self.digest, stamps)).encode()).hexdigest()
+
 
 def open_checkpoint(
     path_or_id: str | os.PathLike[str],

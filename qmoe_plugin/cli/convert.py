@@ -56,9 +56,9 @@ def convert(
 ) -> None:
     """Quantize a model, or change its format. If it is interrupted, the same command resumes."""
     from qmoe_plugin.convert import job
-    from qmoe_plugin.convert.budget import parse_size
     from qmoe_plugin.convert.plan import Options
     from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE
+    from qmoe_plugin.sizes import parse_size
 
     text = None if calibrate is None else Path(calibrate)
     options = Options(format, activations, search, device)

@@ -23,20 +23,6 @@ _BYTES_AROUND_A_MATRIX = 800
 """At most, for its tensors' entries in a header, the index and the config, and for its smallest tensors."""
 
 
-def parse_size(text: str) -> int:
-    """Bytes, from a size such as `700MB` or `1.5 GiB`."""
-    import pydantic
-
-    try:
-        if re.fullmatch(r"\s*\d*\.?\d+\s*([kmgt]i?b?|b)\s*", text, re.IGNORECASE):
-            return int(
-                pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text.lower().rstrip("b ") + "b")
-            )
-    except (pydantic.ValidationError, OverflowError):
-        pass
-    raise QmoeError(f"{text!r} is not a size; give a number with a unit, such as 700MB or 1.5GiB")
-
-
 def tensor_bytes(writer: Writer) -> int:
     return sum(piece.nbytes for piece in writer.pieces())
 

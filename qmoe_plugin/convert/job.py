@@ -88,7 +88,7 @@ def convert(
         with needing("transformers", "tokenizing"):
             ids = read_windows(calibration or CALIBRATION_SAMPLE, checkpoint, tokens).ids
     job = {
-        "source": _identify(checkpoint),
+        "source": checkpoint.identity,
         "recipe": chosen and chosen.digest,
         "set of options": [options.format, options.activations, options.search, shard_bytes],
         "budget": [size, bits],
@@ -119,7 +119,7 @@ def convert(
         write_text(work.output / CARD, card)
         if chosen:
             write_text(work.output / RECIPE_FILE, chosen.to_yaml())
-        if _identify(open_checkpoint(checkpoint.folder)) != job["source"]:
+        if open_checkpoint(checkpoint.folder).identity != job["source"]:
             raise QmoeError(f"{checkpoint.folder} changed while it was being converted")
         write_config(work.output, writer)
     nbytes = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
@@ -219,12 +219,6 @@ def _check_calibration(writer: Writer, calibration: Path | None) -> None:
         raise QmoeError(f"{static.input_scheme} activations have a stored scale, so they need --calibrate")
     if calibration and not static and not any(weight.is_rounded for weight in weights):
         raise QmoeError("--calibrate has nothing to do: every weight keeps the source's codes")
-
-
-def _identify(checkpoint: Checkpoint) -> str:
-    """Changes when the source's config, headers or files do."""
-    stamps = sorted({(tensor.file.name, tensor.stamp) for tensor in checkpoint.raw.values() if tensor.file})
-    return hashlib.sha256(repr((checkpoint.digest, stamps)).encode()).hexdigest()
 
 
 def _check_space(work: Workspace, needed: int) -> None:

@@ -3,16 +3,17 @@
 import ctypes
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qmoe_kernels import SWIGLU, Activation, QmoeError, QuantizedTensor, Scheme, quantize
 from qmoe_kernels.quantizers.rounding import has_tensor_scale
-from qmoe_kernels.schemes import BLOCK_ALIGNMENT, FLOAT, ScaleCode
+from qmoe_kernels.schemes import BLOCK_ALIGNMENT, FLOAT, ScaleCode, Shift
 from qmoe_kernels.shards import layout_of, stack, take_columns, take_rows
 from qmoe_layers import ExpertBank, QuantExperts
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredProjection, StoredWeight
@@ -48,11 +49,28 @@ def _within(run: range, outer: range) -> range:
 
 
 @dataclass(frozen=True)
+class Share:
+    """What one rank holds of a layer: these intermediate `channels` of the experts at these `places`.
+
+    The layer's expert i is the stored one `placement[i]`.
+    """
+
+    stored: StoredExperts
+    places: Sequence[int]
+    placement: Sequence[int]
+    channels: range
+
+    def __bool__(self) -> bool:
+        return bool(self.places and self.channels)
+
+
+@dataclass(frozen=True)
 class Builder:
     """Reads weights onto a device.
 
     Float weights whose names are in `schemes` are quantized on the way; others are cast to `dtype`.
     Quantized weights stay as they are. Those that are `fused` share their tensor-wide scale.
+    `offload`, if given, builds experts in place of `banks`.
     """
 
     device: torch.device
@@ -60,10 +78,31 @@ class Builder:
     schemes: Mapping[str, Scheme] = field(default_factory=dict)
     quantize_activations: bool | None = None
     fused: Mapping[str, Fused] = field(default_factory=dict)
+    offload: Callable[["Builder", Share], list[ExpertBank]] | None = None
 
     def scheme_of(self, stored: StoredWeight, name: str | None = None) -> Scheme:
         """The scheme that a weight ends up in. `name` is its key in `schemes`, if not its own name."""
         return self.schemes.get(name or stored.name, FLOAT) if stored.scheme.is_float else stored.scheme
+
+    def weight_bytes(self, stored: StoredWeight, name: str | None = None) -> int:
+        """About what a weight will take, from its header."""
+        if not stored.scheme.is_float:
+            return stored.nbytes
+        if (scheme := self.scheme_of(stored, name)).is_float:
+            return math.prod(stored.shape) * self.dtype.itemsize
+        scale = self.dtype.itemsize if scheme.scale_code is ScaleCode.FLOAT else 1
+        block = scale + {Shift.OFFSET: scale, Shift.ZERO_POINT: 1}.get(scheme.shift, 0)
+        return (
+            stored.shape[0] * scheme.row_bytes(stored.shape[1])
+            + math.prod(scheme.grid(*stored.shape)) * block
+        )
+
+    def share_bytes(self, share: Share) -> int:
+        parts, numbers = share.stored.projections, [share.placement[place] for place in share.places]
+        whole = sum(
+            self.weight_bytes(part.weights[number], part.name) for part in parts for number in numbers
+        )
+        return whole * len(share.channels) // max(share.stored.down.weights[0].shape[1], 1)
 
     def quantizes(self, stored: StoredExperts) -> bool:
         """Whether any of these experts' weights ends up quantized."""
@@ -101,39 +140,42 @@ class Builder:
             wide = quantize(values, scheme, scale_dtype=values.dtype, peak=peak)
             return take_columns(take_rows(wide, _within(rows, read_rows)), _within(columns, read_columns))
 
+    def share(
+        self,
+        stored: StoredExperts,
+        members: Sequence[int] | None = None,
+        rank: int = 0,
+        ranks: int = 1,
+        placement: Sequence[int] | None = None,
+    ) -> Share:
+        """One rank's part of each of the experts numbered `members`. The outputs of all `ranks` add up."""
+        placement = placement or range(len(stored.down.weights))
+        blocks = (self.scheme_of(weight, stored.down.name).block_k for weight in stored.down.weights)
+        block = math.lcm(*(size or BLOCK_ALIGNMENT for size in blocks))
+        channels = split_at_blocks(stored.down.weights[0].shape[1], block, rank, ranks)
+        return Share(stored, range(len(placement)) if members is None else members, placement, channels)
+
     def experts(
         self,
         stored: StoredExperts,
         activation: Activation = SWIGLU,
         weight_on_input: bool = False,
-        *,
-        members: Sequence[int] | None = None,
-        rank: int = 0,
-        ranks: int = 1,
-        placement: Sequence[int] | None = None,
+        **split: Any,
     ) -> QuantExperts:
-        """The experts numbered `members`, with one rank's share of each. Other experts contribute nothing.
-
-        The outputs of all `ranks` add up to the whole layer's. With a `placement`, the layer's expert i is
-        the stored one `placement[i]`.
-        """
-        placement = placement or range(len(stored.down.weights))
-        members = range(len(placement)) if members is None else members
-        blocks = (self.scheme_of(weight, stored.down.name).block_k for weight in stored.down.weights)
-        block = math.lcm(*(size or BLOCK_ALIGNMENT for size in blocks))
-        share = split_at_blocks(stored.down.weights[0].shape[1], block, rank, ranks)
+        """`split` is as for `share`. Experts outside that contribute nothing."""
+        share = self.share(stored, **split)
         with naming(stored.name):
             if activation.gated != (stored.gate is not None):
                 raise QmoeError(
                     f"the model's experts {'need' if activation.gated else 'have no'} gate projections"
                 )
-            banks = self._banks(stored, members, placement, share) if share and members else []
+            banks = (self.offload or Builder.banks)(self, share) if share else []
             _return_freed_memory()
-            return QuantExperts(banks, len(placement), activation, weight_on_input)
+            return QuantExperts(banks, len(share.placement), activation, weight_on_input)
 
-    def _banks(
-        self, stored: StoredExperts, places: Sequence[int], placement: Sequence[int], share: range
-    ) -> list[ExpertBank]:
+    def banks(self, held: Share) -> list[ExpertBank]:
+        """Resident on the device: one for each format."""
+        stored, places, placement, share = held.stored, held.places, held.placement, held.channels
         inward, members = stored.projections[:-1], [placement[place] for place in places]
         loaded = [self._expert(inward, stored.down, number, share) for number in members]
         rows = torch.stack([torch.as_tensor(chosen) for chosen, _ in loaded])

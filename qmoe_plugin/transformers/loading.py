@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,9 +19,11 @@ from qmoe_plugin.loading.recipe import Recipe, load_recipe
 from qmoe_plugin.models.build import fill_model
 from qmoe_plugin.models.empty import empty_model, generation_config
 from qmoe_plugin.models.grafts import graft
+from qmoe_plugin.sizes import as_bytes
 from qmoe_plugin.transformers.contents import read_unused
 from qmoe_plugin.transformers.layers import QuantizedLayers
 from qmoe_plugin.transformers.model import QuantizedModel
+from qmoe_plugin.transformers.offloading import choose_offload
 from qmoe_plugin.transformers.origin import Origin
 
 Device = torch.device | str | int
@@ -43,6 +46,7 @@ def from_pretrained(
     torch_dtype: torch.dtype | str | None = None,
     attn_implementation: str | None = None,
     quantize_activations: bool | None = None,
+    expert_memory: int | str | None = None,
 ) -> PreTrainedModel:
     """A transformers model, in evaluation mode, whose quantized weights are held by qmoe's layers.
 
@@ -55,8 +59,11 @@ def from_pretrained(
         torch_dtype: transformers' older name for `dtype`.
         quantize_activations: False forbids the FP8 or FP4 activations that a checkpoint may declare,
             and the int8 ones of the CPU's MoE layers.
+        expert_memory: the most that experts may take of the device, in bytes or as in "4GB". The others wait
+            in host memory, or for the CPU on disk. `model.expert_cache.traffic` then counts what moves.
     """
     chosen = None if recipe is None else load_recipe(recipe)
+    budget = None if expert_memory is None else as_bytes(expert_memory, "expert_memory")
     dtype, torch_dtype = as_dtype(dtype), as_dtype(torch_dtype)
     if dtype and torch_dtype and dtype != torch_dtype:
         raise QmoeError(f"dtype is {dtype}, but its other name, torch_dtype, is {torch_dtype}")
@@ -70,9 +77,8 @@ def from_pretrained(
     if (settings := generation_config(checkpoint)) is not None:
         model.generation_config = settings
     model.name_or_path = model.config.name_or_path = str(path_or_id)
-    return load_into(
-        model, checkpoint, chosen, dtype or torch_dtype or checkpoint.dtype, place, quantize_activations
-    )
+    dtype = dtype or torch_dtype or checkpoint.dtype
+    return load_into(model, checkpoint, chosen, dtype, place, quantize_activations, budget)
 
 
 def load_into(
@@ -82,6 +88,7 @@ def load_into(
     dtype: torch.dtype,
     device: torch.device,
     quantize_activations: bool | None,
+    budget: int | None,
 ) -> PreTrainedModel:
     """Give a model on the meta device its weights."""
     if recipe is not None and checkpoint.is_quantized:
@@ -90,9 +97,15 @@ def load_into(
             "load it as it is, or change its scheme with `qmoe convert`"
         )
     schemes = {} if recipe is None else recipe.resolve(checkpoint.modules())
-    layers = QuantizedLayers(Builder(device, dtype, schemes, quantize_activations, fused_groups(checkpoint)))
+    builder = Builder(device, dtype, schemes, quantize_activations, fused_groups(checkpoint))
+    offload = choose_offload(checkpoint, builder, budget)
+    layers = QuantizedLayers(replace(builder, offload=offload and offload.banks))
     placement = fill_model(model, checkpoint, layers, device)
+    if offload is not None:
+        offload.open()
     check_model(model, dtype)
+    if offload is not None:
+        offload.cache.count_from_now()
     model._qmoe_origin = Origin.of(checkpoint, recipe, checkpoint.folder, quantize_activations)
     model._qmoe_unused = read_unused(checkpoint, placement.unused)
     return graft(model, QuantizedModel)

@@ -3,12 +3,21 @@
 import math
 from typing import Any
 
+from qmoe_kernels.backends import OFFLOADED
+from qmoe_kernels.offload.cache import ExpertCache
+from qmoe_kernels.offload.shelf import place_of
 from qmoe_layers import QuantEmbedding, WeightModule
 from qmoe_plugin.models.grafts import DecodedWeight
 from qmoe_plugin.transformers.saving import SavesQuantized
 
 
 class QuantizedModel(SavesQuantized):
+    @property
+    def expert_cache(self: Any) -> ExpertCache | None:
+        """None if every expert is resident."""
+        weights = (x.packed for x in self.modules() if isinstance(x, WeightModule))
+        return next((place_of(x)[0].cache for x in weights if x.spec.backend in OFFLOADED), None)
+
     def num_parameters(self: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         """As for the float model. Quantized weights count, and are not trainable."""
         count = super().num_parameters(only_trainable, exclude_embeddings)  # type: ignore[misc]

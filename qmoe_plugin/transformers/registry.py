@@ -18,6 +18,7 @@ from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.checkpoint.folder import SINGLE_FILE, read_index
 from qmoe_plugin.loading.recipe import Recipe, load_recipe
 from qmoe_plugin.models.compat import hide_from_loader
+from qmoe_plugin.sizes import as_bytes
 from qmoe_plugin.transformers.loading import as_dtype, load_into, one_device
 
 _METHOD = "qmoe"
@@ -27,7 +28,7 @@ _METHOD = "qmoe"
 class QmoeConfig(QuantizationConfigMixin):
     """A `quantization_config` that quantizes a float checkpoint as transformers loads it.
 
-    `recipe` and `quantize_activations` are as for `qmoe.from_pretrained`.
+    `recipe`, `quantize_activations` and `expert_memory` are as for `qmoe.from_pretrained`.
     """
 
     def __init__(
@@ -35,10 +36,12 @@ class QmoeConfig(QuantizationConfigMixin):
         recipe: Recipe | Scheme | str | os.PathLike[str],
         *,
         quantize_activations: bool | None = None,
+        expert_memory: int | str | None = None,
         quant_method: Any = _METHOD,
     ) -> None:
         load_recipe(recipe)  # A bad one is refused before any download.
         self.recipe, self.quantize_activations, self.quant_method = recipe, quantize_activations, quant_method
+        self.expert_memory = None if expert_memory is None else as_bytes(expert_memory, "expert_memory")
 
     def to_dict(self) -> dict[str, Any]:
         recipe = self.recipe.to_yaml() if isinstance(self.recipe, Recipe) else str(self.recipe)
@@ -72,8 +75,9 @@ class QmoeQuantizer(HfQuantizer):
         """The model becomes what `qmoe.from_pretrained` gives, which casts, trains and saves itself."""
         self.remove_quantization_config(model)
         self._restore()
-        recipe, activations = self.quantization_config.recipe, self.quantization_config.quantize_activations
-        return load_into(model, self._checkpoint, load_recipe(recipe), self._dtype, self._device, activations)
+        config = self.quantization_config
+        options = self._dtype, self._device, config.quantize_activations, config.expert_memory
+        return load_into(model, self._checkpoint, load_recipe(config.recipe), *options)
 
     def is_serializable(self) -> bool:
         return True

@@ -1,7 +1,7 @@
 """How workers tell their engine's scheduler about the weights.
 
 vLLM has no way back from a model to the scheduler but an exception, which ends the engine. So workers leave
-empty files in a folder. Its name is part of `scheduler_cls`, which reaches every process and no cache key.
+small files in a folder. Its name is part of `scheduler_cls`, which reaches every process and no cache key.
 """
 
 import os
@@ -9,10 +9,12 @@ import shutil
 import sys
 import traceback
 import uuid
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from vllm import envs
 
 SCHEDULER = "qmoe_plugin.vllm.scheduler.qmoe_"
@@ -20,6 +22,7 @@ INCOMPLETE = (
     "The weights are incomplete, after a reload that failed or a sleep at level 2. "
     "Call reload_weights with a whole checkpoint."
 )
+_TRAFFIC_BYTES = 24
 
 
 def calling(kind: type) -> Any:
@@ -40,6 +43,7 @@ class Board:
     def __init__(self, scheduler_cls: str, replica: int) -> None:
         self._folder = Path(envs.VLLM_RPC_BASE_PATH, scheduler_cls.rpartition(".")[2])
         self._replica, self._reloaded = replica, f"reloaded-{replica}"
+        self._failed = f"failed-{replica}"
 
     @staticmethod
     def of(vllm_config: Any) -> "Board | None":
@@ -67,6 +71,34 @@ class Board:
         if reloaded := self._reloaded in self._notes():
             (self._folder / self._reloaded).unlink()
         return reloaded
+
+    def post_failure(self, cause: str) -> None:
+        """Say that a step under way has lost some experts, so that what it gives is wrong."""
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        (self._folder / self._failed).write_text(cause, errors="replace")
+
+    def take_failure(self) -> str | None:
+        if not os.access(note := self._folder / self._failed, os.F_OK):
+            return None
+        cause = note.read_text(errors="replace")
+        note.unlink()
+        return cause or "experts could not be read"
+
+    def traffic_note(self, rank: int) -> np.ndarray:
+        """Where a rank keeps the three counts of its expert cache."""
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        (note := self._folder / f"traffic-{self._replica}-{rank}").write_bytes(bytes(_TRAFFIC_BYTES))
+        return np.memmap(note, np.int64)
+
+    def traffic(self) -> dict[int, list[int]]:
+        """Each replica's counts, added up over its ranks."""
+        totals: dict[int, np.ndarray] = {}
+        for note in self._folder.glob("traffic-*"):
+            replica = int(note.name.split("-")[1])
+            with suppress(OSError):
+                if len(counts := note.read_bytes()) == _TRAFFIC_BYTES:
+                    totals[replica] = np.frombuffer(counts, np.int64) + totals.get(replica, 0)
+        return {replica: counts.tolist() for replica, counts in totals.items()}
 
     def remove(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -104,11 +104,13 @@ class QmoeConfig(QuantizationConfig):
         from vllm.config import VllmConfig
 
         from qmoe_plugin.vllm.board import ask_for_scheduler, calling
+        from qmoe_plugin.vllm.traffic import collect_metrics
 
         check_config(model_name)
         if (vllm_config := calling(VllmConfig)) is not None:
             _count_mixtrals_experts(vllm_config)
             ask_for_scheduler(vllm_config)
+            collect_metrics(vllm_config)
             _avoid_mega_attention(vllm_config)
             _hold_ngram_table_as_floats(vllm_config)
 

@@ -16,7 +16,10 @@ logger = init_logger("vllm.qmoe")
 
 
 class GuardedScheduler(Scheduler):
-    """Fails every request while the weights are incomplete, and keeps no KV cache across a reload."""
+    """Fails every request while the weights are incomplete, and keeps no KV cache across a reload.
+
+    A step in which offloaded experts could not be read fails its requests, and leaves nothing behind.
+    """
 
     def __init__(self, vllm_config: Any, **options: Any) -> None:
         super().__init__(vllm_config, **options)
@@ -37,6 +40,15 @@ class GuardedScheduler(Scheduler):
             with compat.pause_state(self, PauseState.PAUSED_ALL):
                 return super().schedule(*args, **kwargs)
         return super().schedule(*args, **kwargs)
+
+    def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
+        if cause := self._board.take_failure():
+            logger.error("qmoe: %s", cause)
+            spoiled = [name for name, request in self.requests.items() if request.num_in_flight_tokens]
+            self.grammar_compile_error_reqs.update(dict.fromkeys(spoiled, RequestError("expert_read", cause)))
+            # This drops the tokens of every step in flight. If it cannot drop their blocks, it raises.
+            self.reset_prefix_cache(reset_running_requests=True)
+        return super().update_from_output(*args, **kwargs)
 
     def shutdown(self) -> None:
         self._board.remove()

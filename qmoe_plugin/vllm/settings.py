@@ -5,7 +5,7 @@ import importlib.metadata
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, StrictInt, ValidationError
 
 from qmoe_kernels import QmoeError, Scheme
 from qmoe_plugin.checkpoint import Checkpoint
@@ -23,6 +23,7 @@ class ServingOptions(BaseModel):
 
     recipe: str | None = None
     quantize_activations: bool = True
+    expert_memory: StrictInt | str | None = None
 
 
 def read_options(vllm_config: Any) -> ServingOptions:
@@ -31,7 +32,7 @@ def read_options(vllm_config: Any) -> ServingOptions:
     except ValidationError as error:
         faults = "; ".join(f"{'.'.join(map(str, ('qmoe', *f['loc'])))}: {f['msg']}" for f in error.errors())
         raise QmoeError(
-            f"--additional-config: {faults}. The options are {' and '.join(ServingOptions.model_fields)}"
+            f"--additional-config: {faults}. The options are {', '.join(ServingOptions.model_fields)}"
         ) from None
 
 
@@ -70,8 +71,14 @@ def check_features(vllm_config: Any) -> None:
     offload = vllm_config.offload_config
     refused = {
         "changing the number of ranks (--enable-elastic-ep)": vllm_config.parallel_config.enable_elastic_ep,
-        "weight offloading (--cpu-offload-gb, --offload-group-size)": (
-            offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
+        "offloading whole layers (--offload-group-size); use --cpu-offload-gb": (
+            offload.prefetch.offload_group_size > 0
+        ),
+        "choosing what to offload (--cpu-offload-params); experts always go first": (
+            offload.uva.cpu_offload_params - {"experts"}
+        ),
+        "--cpu-offload-gb together with expert_memory; give one of them": (
+            offload.uva.cpu_offload_gb > 0 and read_options(vllm_config).expert_memory is not None
         ),
         "weight transfer (--weight-transfer-config)": vllm_config.weight_transfer_config is not None,
         "zaya_fp8_lm_head": vllm_config.additional_config.get("zaya_fp8_lm_head"),

@@ -10,12 +10,13 @@ from safetensors.torch import save_file
 
 from qmoe_kernels import SCHEMES, QmoeError, quantize
 from qmoe_plugin.checkpoint import open_checkpoint
-from qmoe_plugin.convert.budget import allocate, parse_size
+from qmoe_plugin.convert.budget import allocate
 from qmoe_plugin.convert.job import convert
 from qmoe_plugin.convert.plan import Options
 from qmoe_plugin.convert.sensitivity import measure_sensitivity, relative_errors
 from qmoe_plugin.evaluate.quality import compare
 from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE, EVALUATION_SAMPLE, read_windows
+from qmoe_plugin.sizes import parse_size
 from qmoe_plugin.transformers import from_pretrained
 from tests.convert.folders import Q_PROJ, files_in, logits_of, matrices_in, tensors_in
 from tests.tiny import relative_error

@@ -125,7 +125,9 @@ def test_damage_is_named(load, tiny, damage):
         ("mxfp8", {"quantization": "qmoe-nvfp4"}, "already quantized"),
         ("float", {"additional_config": {"qmoe": {"recipy": "nvfp4"}}}, r"qmoe\.recipy"),
         ("float", {"quantization": "qmoe-nvfp4", "additional_config": {"qmoe": {"recipe": "mxfp4"}}}, "both"),
-        ("float", {"cpu_offload_gb": 1}, "offloading"),
+        ("float", {"offload_group_size": 2}, "use --cpu-offload-gb"),
+        ("mxfp8", {"additional_config": {"qmoe": {"expert_memory": "much"}}}, "expert_memory: 'much' is not"),
+        ("mxfp8", {"additional_config": {"qmoe": {"expert_memory": 9}}}, 'least that works is .*"[0-9]+kB"'),
         ("float", {"additional_config": {"zaya_fp8_lm_head": True}}, "zaya_fp8_lm_head"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,7 +19,8 @@ _WEIGHT, _BIAS, _ROWS = "ppp", "pi", "piip"
 _embedding = function("qmoe_embedding", _WEIGHT + "piipi")
 _matmul = function("qmoe_matmul", _WEIGHT + _BIAS + _ROWS)
 _grouped_matmul = function("qmoe_grouped_matmul", _WEIGHT + _BIAS + _ROWS + "pipii")
-_fused_moe = function("qmoe_fused_moe", 2 * (_WEIGHT + _BIAS) + _ROWS + "pipiipi")
+MOE_SIGNATURE = 2 * (_WEIGHT + _BIAS) + _ROWS + "pipiipi"
+_fused_moe = function("qmoe_fused_moe", MOE_SIGNATURE)
 
 _NONLINEARITIES = (
     Nonlinearity.SILU,
@@ -101,11 +103,19 @@ def grouped_matmul(
     return out
 
 
-def fused_moe(x: Tensor, layer: Experts, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def fused_moe(
+    x: Tensor,
+    layer: Experts,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    kernel: Callable[..., None] = _fused_moe,
+    locate: Callable[[PackedWeight], tuple[int, int, int | None]] = _weight,
+) -> Tensor:
+    """Experts behind a cache have a `kernel` of their own, and `locate` gives its addresses of a weight."""
     x, ids, shares = x.contiguous(), top_k_index.contiguous(), top_k_weights.contiguous()
     gate_up_bias, down_bias, out = _dense(layer.gate_up_bias), _dense(layer.down_bias), torch.empty_like(x)
-    weights = *_weight(layer.gate_up), *_bias(gate_up_bias), *_weight(layer.down), *_bias(down_bias)
+    weights = *locate(layer.gate_up), *_bias(gate_up_bias), *locate(layer.down), *_bias(down_bias)
     routing = ids.data_ptr(), DTYPES[ids.dtype], shares.data_ptr(), DTYPES[shares.dtype], ids.shape[1]
     activation = ctypes.addressof(_activation(layer.activation))
-    _fused_moe(*weights, *_rows(x, out), *routing, activation, layer.weight_on_input)
+    kernel(*weights, *_rows(x, out), *routing, activation, layer.weight_on_input)
     return out

@@ -5,13 +5,15 @@ runs once for each kind of weight. Back ends that are compiled ahead of time che
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qmoe_kernels.backends import OFFLOADED
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.packed import PackedWeight
 from qmoe_kernels.protocol.options import is_batch_invariant
@@ -76,7 +78,29 @@ def check(trials: Iterable[Trial], tune_seconds: float | None = 0) -> list[str]:
     return dropped
 
 
-def _run(trials: list[Trial], tune_seconds: float | None) -> list[str]:
+@contextmanager
+def _asking_for_a_report(way_around: str) -> Iterator[None]:
+    try:
+        yield
+    except QmoeError as error:
+        raise QmoeError(f"{error}; please report it with the output of `qmoe doctor`. {way_around}") from None
+
+
+def _run(trials: list[Any], tune_seconds: float | None) -> list[str]:
+    """Each kind of experts behind a GPU's cache is checked and tuned as resident, and then compared."""
+    cached = [trial for trial in trials if trial.compiles and trial.weights[-1].spec.backend in OFFLOADED]
+    turns = 1 + len(cached)
+    dropped = _run_resident([trial for trial in trials if trial not in cached], tune_seconds, turns)
+    for trial in cached:
+        from qmoe_kernels.selfcheck.offloaded import check_same_bits, resident_twin
+
+        dropped += _run_resident([twin := resident_twin(trial)], tune_seconds, turns)
+        with _asking_for_a_report("A budget with room for every expert avoids the cache"):
+            check_same_bits(trial, twin)
+    return dropped
+
+
+def _run_resident(trials: list[Trial], tune_seconds: float | None, turns: int) -> list[str]:
     subjects: list[Any] = []
     for trial in trials:
         if not trial.compiles:
@@ -84,21 +108,16 @@ def _run(trials: list[Trial], tune_seconds: float | None) -> list[str]:
         elif trial.problem is not None:
             subjects.append(trial)
             continue
-        try:
+        with _asking_for_a_report("QMOE_BACKEND=reference avoids the kernel"):
             for tokens in trial.token_counts():
                 trial.verify(tokens)
-        except QmoeError as error:
-            raise QmoeError(
-                f"{error}; please report it with the output of `qmoe doctor`. QMOE_BACKEND=reference avoids "
-                "the kernel"
-            ) from None
     if not subjects:
         return []
     from qmoe_kernels.triton.tuning.search import Tuner, allowed_seconds
 
     if tune_seconds is None:
         tune_seconds = allowed_seconds() if subjects[0].problem.device.type == "cuda" else 0
-    return Tuner(tune_seconds).run(subjects)
+    return Tuner(tune_seconds / turns).run(subjects)
 
 
 def check_matmul(

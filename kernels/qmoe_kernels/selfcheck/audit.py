@@ -18,6 +18,7 @@ from qmoe_kernels.packed import PackedWeight, pack
 from qmoe_kernels.protocol.operands import Experts
 from qmoe_kernels.selfcheck import hazards
 from qmoe_kernels.selfcheck.binary import Binary, read_binary
+from qmoe_kernels.selfcheck.offloaded import sample_cache
 from qmoe_kernels.selfcheck.samples import SAMPLES, Sample, library_calls
 from qmoe_kernels.triton.launching.compiling import compile_launch, compilers, variant
 from qmoe_kernels.triton.launching.launch import INTERPRETED, Launch, assuming, recording
@@ -28,6 +29,7 @@ from qmoe_kernels.triton.loop.plans import is_native
 from qmoe_kernels.triton.ops.linear import linear_problem
 from qmoe_kernels.triton.ops.matmuls import masked_row_counts
 from qmoe_kernels.triton.ops.moe import moe_problem
+from qmoe_kernels.triton.passes import caching
 from qmoe_kernels.triton.tuning.choices import RANGES, Choice, Problem, trying
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768
@@ -120,6 +122,11 @@ def _layer_workloads(sample: Sample, thorough: bool) -> Workloads:
     return {f"{sample.name}, {name}": call for name, call in work.items()}
 
 
+def _cache_step(experts: int) -> None:
+    cache = sample_cache(_CPU, experts, TOP_K, [8])
+    cache.bring(cache.shelves[0], torch.empty(1, TOP_K, dtype=torch.int32), caching.LEARN | caching.IN_PLACE)
+
+
 def workloads(target: Target) -> Workloads:
     """Decode and prefill in each format that the target runs, and the other ops. On sm90, all candidates."""
     found: Workloads = {}
@@ -127,6 +134,7 @@ def workloads(target: Target) -> Workloads:
         for sample in SAMPLES:
             if sample.inputs is None or is_native(sample.inputs, target):
                 found |= _layer_workloads(sample, target.name == "sm90" and sample.name in _THOROUGH)
+        found |= {f"expert cache of {count}": partial(_cache_step, count) for count in (32, EXPERTS, 512)}
         return found | library_calls(_CPU)
 
 
@@ -180,6 +188,12 @@ def _miscompiles(binary: Binary, warps: int) -> Iterator[str]:
         yield "add.s16x2, whose constant the assembler of CUDA 12.9 can lose"
 
 
+def _bytes_in_flight(binary: Binary) -> int:
+    """The most that a thread asks for in wide loads, before it stores any."""
+    text = "\n".join(line for _, line in binary.code) or binary.assembly
+    return 16 * max(len(_WIDE_LOAD.findall(run)) for run in re.split(r"STG|(?:global|buffer)_store", text))
+
+
 def _inspect(target: Target, workload: str, launch: Launch) -> Finding:
     binary, plan = read_binary(compile_launch(launch, target)), launch.arguments[-1]
     kernel, per_weight, faults = launch.kernel.__name__.lstrip("_"), None, []
@@ -191,6 +205,8 @@ def _inspect(target: Target, workload: str, launch: Launch) -> Finding:
         kernel = plan.name
         per_weight = len(binary.loop) * _threads(plan) / (plan.channels * plan.x.depth)
         faults += _loop_faults(launch, plan, binary)
+    if kernel == "move" and _bytes_in_flight(binary) * 4 * (32 if target.capability else 64) < caching.PIECE:
+        faults.append("a piece of an expert does not cross the bus at once, in loads of 128 bits")
     if target.capability == 90:
         faults += _miscompiles(binary, launch.options.get("num_warps", 4))
     return Finding(target.name, workload, kernel, binary.shared_memory, binary.registers, per_weight, faults)

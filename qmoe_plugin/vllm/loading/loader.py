@@ -11,6 +11,7 @@ from vllm.config import set_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor import model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.offloader import set_offloader
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -30,6 +31,7 @@ from qmoe_plugin.vllm.loading.install import signature_of
 from qmoe_plugin.vllm.loading.warm_up import warm_up
 from qmoe_plugin.vllm.loading.weights import ModelWeights
 from qmoe_plugin.vllm.names import NAMES
+from qmoe_plugin.vllm.traffic import Reporter
 
 logger = init_logger("vllm.qmoe")
 
@@ -87,6 +89,9 @@ class QmoeLoader(model_loader.DefaultModelLoader):
             describe_head_scales(checkpoint, vllm_config, model_config)
         # Now, because parts of a model copy the config as they are built.
         settings.extend_compile_key(vllm_config, facts, default_backend(device))
+        # vLLM's offloader would take the few floats that exist before loading, and none of our weights.
+        set_offloader(None)
+        logging.getLogger("qmoe").parent = logging.getLogger("vllm")
         with set_default_torch_dtype(model_config.dtype), device:
             model = self.create_model(vllm_config, model_config, prefix)
         if vllm_config.lora_config is not None and model_config.runner_type != "draft":
@@ -104,7 +109,10 @@ class QmoeLoader(model_loader.DefaultModelLoader):
                 tables = self._weights.load(checkpoint)
         settings.extend_compile_key(vllm_config, signature_of(model))
         warm_up(model, model_config.dtype)
-        for line in report.describe(model, model_config.dtype):
+        if (cache := self._weights.offload and self._weights.offload.cache) is not None:
+            cache.count_from_now()
+            Reporter(cache, model, vllm_config)
+        for line in report.describe(model, model_config.dtype, cache.nbytes if cache else 0):
             logger.info("qmoe: %s", line)
         model_loader.bind_model_loader(model, self)
         return model.eval(), tables

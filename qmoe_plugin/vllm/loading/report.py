@@ -21,9 +21,9 @@ def _collapsed(names: list[str]) -> str:
     )
 
 
-def describe(model: nn.Module, dtype: torch.dtype) -> list[str]:
+def describe(model: nn.Module, dtype: torch.dtype, cache_bytes: int = 0) -> list[str]:
     """The schemes and kernels in use on this rank, what stayed in float, and the memory saved."""
-    users, floats, saved = defaultdict(list), [], 0
+    users, floats, saved = defaultdict(list), [], -cache_bytes
     for name, module in model.named_modules():
         if not isinstance(module, WeightModule):
             continue
@@ -36,7 +36,7 @@ def describe(model: nn.Module, dtype: torch.dtype) -> list[str]:
                 f" with {module.spec.input_scheme} activations" if module.spec.quantize_activations else ""
             )
             users[f"{module.scheme}{inputs} on the {packed.kernel} kernel"].append(owner)
-    held = 0
+    held = cache_bytes
     for name, parameter in model.named_parameters():
         held += parameter.nbytes
         if parameter.ndim > 1 and ".quantized." not in name:

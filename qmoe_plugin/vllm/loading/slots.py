@@ -1,5 +1,6 @@
 """The weight of one vLLM linear or embedding layer, from the model's writes to what runs."""
 
+import math
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
@@ -123,6 +124,14 @@ class Slot:
             self.floats = None
             for layer in self.layers:
                 del layer.weight
+
+    def bytes_to_come(self, matrices: Matrices, builder: Builder) -> int:
+        """About what `fill` will allocate, after `make_room`."""
+        if self.floats is not None or (source := self.source(matrices)) is None:
+            return 0
+        if not self.quantizable:
+            return self.parameter.nbytes
+        return self.parameter.numel() * builder.weight_bytes(source) // max(math.prod(source.shape), 1)
 
     def fill(self, matrices: Matrices, builder: Builder) -> None:
         """Read what the model wrote here, keeping it quantized wherever the layer can run that."""

@@ -1,6 +1,5 @@
 """Check and tune every kernel that a loaded model can reach, before any graph is captured."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,5 +26,4 @@ def _trials(layer: Any, dtype: torch.dtype) -> Iterator[Trial]:
 
 
 def warm_up(model: Any, dtype: torch.dtype) -> None:
-    logging.getLogger("qmoe").parent = logging.getLogger("vllm")
     check([trial for layer in model.modules() for trial in _trials(layer, dtype)], tune_seconds=None)

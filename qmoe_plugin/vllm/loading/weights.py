@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from qmoe_plugin.checkpoint import Checkpoint, StoredExperts, StoredWeight, chec
 from qmoe_plugin.checkpoint.config import Config, without_quantization
 from qmoe_plugin.loading.builder import Builder
 from qmoe_plugin.loading.fused import fused_groups
+from qmoe_plugin.loading.offload import Offload
 from qmoe_plugin.vllm import compat, settings
 from qmoe_plugin.vllm.experts import QmoeMoEMethod, activation_of
 from qmoe_plugin.vllm.loading import accounting, balancing
@@ -25,6 +26,7 @@ from qmoe_plugin.vllm.loading.drafts import AwaitingTarget
 from qmoe_plugin.vllm.loading.dummy import DUMMY, dummy_checkpoint, dummy_loading
 from qmoe_plugin.vllm.loading.guard import WeightGuard, on_every_rank
 from qmoe_plugin.vllm.loading.install import install
+from qmoe_plugin.vllm.loading.offloading import choose_offload, plain_offloader
 from qmoe_plugin.vllm.loading.own_experts import check_experts_can_run, with_plain_experts
 from qmoe_plugin.vllm.loading.reloading import check_same_formats, check_same_model, expert_formats
 from qmoe_plugin.vllm.loading.slots import Slot, make_slots, slots_in
@@ -57,6 +59,7 @@ class ModelWeights:
             if isinstance(getattr(module, "quant_method", None), QmoeMoEMethod)
         }
         self.guard: WeightGuard | None = None
+        self.offload: Offload | None = None
         self._formats: dict[str, str] = {}
         self._load_weights = model.load_weights
 
@@ -190,23 +193,44 @@ class ModelWeights:
                 slot.make_room(matrices, builder)
             elif not self._formats:
                 slot.leave_empty(AwaitingTarget(slot.name))
+        splits = [self._split(layer) for layer, _ in destinations.experts]
+        is_first, plain = not self._formats, None
+        if is_first and not self.is_draft:
+            self.offload = self._choose_offload(destinations, splits)
+            plain = plain_offloader(self.vllm_config, self.device, self.offload)
+        if self.offload is not None:
+            self.offload.read_from(destinations.checkpoint)
+            builder = replace(builder, offload=self.offload.banks)
         # Largest first: a float embedding is read while little else is in memory.
         for slot in sorted(self.slots, key=lambda slot: -slot.parameter.numel()):
             if slot.writes:
                 slot.fill(matrices, builder)
-        for layer, stored in destinations.experts:
-            moe, places = layer.moe_config, layer.expert_map
-            module = destinations.builder.experts(
-                stored,
-                activation_of(moe),
-                layer.apply_router_weight_on_input,
-                members=None if places is None else (places >= 0).nonzero()[:, 0].tolist(),
-                rank=moe.tp_rank,
-                ranks=moe.tp_size,
-                placement=balancing.placement(self.model, layer),
-            )
-            install(layer, module, stored.name)
+                if plain is not None and slot.floats is None and not slot.is_table:
+                    plain.wrap_modules(layer.quantized for layer in slot.layers)
+        for (layer, stored), split in zip(destinations.experts, splits, strict=True):
+            options = activation_of(layer.moe_config), layer.apply_router_weight_on_input
+            install(layer, builder.experts(stored, *options, **split), stored.name)
+        if is_first and self.offload is not None:
+            self.offload.open()
         self._finish()
+
+    def _split(self, layer: Any) -> dict[str, Any]:
+        """What this rank holds of a layer of experts, as `Builder.share` takes it."""
+        moe, places = layer.moe_config, layer.expert_map
+        return {
+            "members": None if places is None else (places >= 0).nonzero()[:, 0].tolist(),
+            "rank": moe.tp_rank,
+            "ranks": moe.tp_size,
+            "placement": balancing.placement(self.model, layer),
+        }
+
+    def _choose_offload(self, destinations: Destinations, splits: list[dict[str, Any]]) -> Offload | None:
+        matrices, builder = destinations.trace.matrices, destinations.builder
+        shares = [
+            builder.share(x, **split) for (_, x), split in zip(destinations.experts, splits, strict=True)
+        ]
+        rest = sum(slot.bytes_to_come(matrices, builder) for slot in self.slots)
+        return choose_offload(self.vllm_config, destinations.checkpoint, builder, shares, rest)
 
     def _finish(self) -> None:
         with set_default_torch_dtype(self.model_config.dtype):

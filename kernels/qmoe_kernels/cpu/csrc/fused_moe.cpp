@@ -7,7 +7,7 @@
 //
 // Beyond a few tokens, jobs are handed out on demand, so skewed routing leaves no thread idle. No two write
 // the same memory, and a token's experts are summed in order of their ids, so results do not depend on the
-// threads.
+// threads. Where the experts are not all in memory, phases 2 and 3 run once for each wave of them.
 #include <omp.h>
 
 #include <numeric>
@@ -59,6 +59,8 @@ struct Slice {
   int64_t first, width;
 };
 
+enum Phase { kPrepare = 1, kActivate = 2, kCombine = 4, kEveryPhase = 7 };
+
 class Layer {
  public:
   Layer(const Projection& gate_up, const Projection& down, const Activation& activation,
@@ -72,15 +74,16 @@ class Layer {
         inputs_(tokens * gate_up.inputs.row_bytes),
         inner_(routing.tokens.size() * down.inputs.row_bytes) {}
 
-  void run(const char* x, DType dtype, void* out) const {
+  // With `totals` [tokens, whole panels], phase 3 adds to those and leaves `out` alone.
+  void run(const char* x, DType dtype, void* out, int phases = kEveryPhase, float* totals = nullptr) const {
     const int64_t threads = omp_get_max_threads(), blocks = routing_.blocks.size();
     const int64_t hidden = down_.format.rows, intermediate = down_.format.columns;
     // A slice holds whole spans and panels.
     const int64_t step = std::lcm(down_.format.span, kPanel), steps = ceil_div(intermediate, step);
     const int64_t panels = down_.format.panels();
     const int64_t strip = std::min(std::max<int64_t>(kStripFloats / kPanel / tokens_, 2), panels) * kPanel;
-    Jobs all_slices(blocks * steps, steps, kMaxSlice / step, tokens_);
-    Jobs all_strips(panels, panels, strip / kPanel, tokens_);
+    Jobs all_slices(phases & kActivate ? blocks * steps : 0, steps, kMaxSlice / step, tokens_);
+    Jobs all_strips(phases & kCombine ? panels : 0, panels, strip / kPanel, tokens_);
     const int64_t scratch_size = std::max(2 * kMaxTokens * kSliceStride, tokens_ * strip);
     const Buffer<float> scratches(threads * scratch_size);
 
@@ -89,7 +92,7 @@ class Layer {
       float* scratch = scratches.get() + omp_get_thread_num() * scratch_size;
       Jobs::Taker slices(all_slices), strips(all_strips);
 #pragma omp for
-      for (int64_t token = 0; token < tokens_; ++token) {
+      for (int64_t token = 0; token < (phases & kPrepare ? tokens_ : 0); ++token) {
         const auto experts = std::span(routing_.chosen).subspan(token * routing_.top_k, routing_.top_k);
         for (const int64_t expert : experts) gate_up_.inputs.prefetch_powers(0, hidden, expert);
         gate_up_.inputs.prepare(x + token * hidden * float_bytes(dtype), dtype, 0, hidden, experts,
@@ -108,6 +111,12 @@ class Layer {
 
       for (auto job = strips.take(); job;) {
         const int64_t first = job.first * kPanel, width = std::min(job.count * kPanel, hidden - first);
+        if (totals) {
+          job = combine(job, strips, panels * kPanel, totals + first);
+          continue;
+        }
+        for (int64_t token = 0; token < tokens_; ++token)
+          std::fill_n(scratch + token * strip, job.count * kPanel, 0.f);
         job = combine(job, strips, strip, scratch);
         for (int64_t token = 0; token < tokens_; ++token)
           store_as(dtype, out, token * hidden + first, scratch + token * strip, width);
@@ -156,10 +165,8 @@ class Layer {
     return following;
   }
 
-  // A strip of panels of every token's output, in rows of `stride`.
+  // Adds to a strip of panels of every token's output, in rows of `stride`.
   Jobs::Job combine(const Jobs::Job strip, Jobs::Taker& strips, int64_t stride, float* totals) const {
-    for (int64_t token = 0; token < tokens_; ++token)
-      std::fill_n(totals + token * stride, strip.count * kPanel, 0.f);
     if (routing_.blocks.empty()) return strips.take();
     Jobs::Job following{};
     for (const Block& block : routing_.blocks) {
@@ -207,6 +214,50 @@ QMOE_EXPORT int qmoe_fused_moe(const Format* gate_up_format, const char* gate_up
     const Routing routing({ids, ids_dtype}, shares, shares_dtype, tokens * top_k, top_k,
                           down_format->matrices);
     Layer(gate_up, down, *activation, routing, weight_on_input, tokens).run(x, dtype, out);
+  });
+}
+
+// Lists experts that are in memory until the next call, and sets their count, which a failure leaves at zero.
+// It gives every routed expert's gate and up, in any order, and then their down, in order of their ids.
+using NextWave = void (*)(int64_t* experts, int64_t* count);
+
+// The same result, bit for bit, from matrices that arrive in waves. After a failure it is zeros.
+QMOE_EXPORT int qmoe_fused_moe_in_waves(
+    const Format* gate_up_format, const Scattered* gate_up_matrices, const float* gate_up_row_scale,
+    const char* gate_up_bias, DType gate_up_bias_dtype, const Format* down_format,
+    const Scattered* down_matrices, const float* down_row_scale, const char* down_bias, DType down_bias_dtype,
+    const char* x, DType dtype, int64_t tokens, char* out, const void* ids, DType ids_dtype,
+    const void* shares, DType shares_dtype, int64_t top_k, const Activation* activation,
+    int64_t weight_on_input, NextWave next_wave) {
+  return guarded([&] {
+    const Projection gate_up(*gate_up_format, nullptr, gate_up_row_scale, gate_up_bias, gate_up_bias_dtype,
+                             dtype, Role::EXPERT_INPUT, gate_up_matrices);
+    const Projection down(*down_format, nullptr, down_row_scale, down_bias, down_bias_dtype, dtype,
+                          Role::EXPERT_INTERMEDIATE, down_matrices);
+    Routing routing({ids, ids_dtype}, shares, shares_dtype, tokens * top_k, top_k, down_format->matrices);
+    const Layer layer(gate_up, down, *activation, routing, weight_on_input, tokens);
+    const std::vector<Block> blocks = routing.blocks;
+    const int64_t hidden = down_format->rows, stride = down_format->panels() * kPanel;
+    std::vector<float> totals(tokens * stride);
+    std::vector<int64_t> wave(down_format->matrices);
+    layer.run(x, dtype, out, kPrepare);
+    for (const Phase phase : {kActivate, kCombine}) {
+      for (size_t done = 0; done < blocks.size(); done += routing.blocks.size()) {
+        int64_t count = 0;
+        next_wave(wave.data(), &count);
+        routing.blocks.clear();
+        for (const int64_t expert : std::span(wave).first(count))
+          for (const Block& block : std::ranges::equal_range(blocks, expert, {}, &Block::expert))
+            routing.blocks.push_back(block);
+        if (routing.blocks.empty()) {
+          std::fill_n(out, tokens * hidden * float_bytes(dtype), 0);
+          throw std::runtime_error("a wave of experts did not arrive");
+        }
+        layer.run(x, dtype, out, phase, totals.data());
+      }
+    }
+    for (int64_t token = 0; token < tokens; ++token)
+      store_as(dtype, out, token * hidden, totals.data() + token * stride, hidden);
   });
 }
 

@@ -16,6 +16,12 @@ bool is_expert(int64_t id, int64_t experts) {
   return id >= 0 && id < experts;
 }
 
+const char* Projection::matrix(int64_t expert) const {
+  if (matrices_) return matrices_[expert];
+  if (format.element != Element::FLOAT) return weights_ + format.band_offset(expert, 0);
+  return weights_ + expert * format.rows * format.columns * format.scale_bytes;
+}
+
 void Projection::sum(Place place, Place next, const char* const* rows, int count, PanelRow* out) const {
   const int64_t first = place.panel * kPanel, next_row = next.expert * format.rows + next.panel * kPanel;
   for (int n : {0, kBand, kPanel - 1}) {
@@ -23,12 +29,11 @@ void Projection::sum(Place place, Place next, const char* const* rows, int count
     if (bias_) __builtin_prefetch(bias_ + (next_row + n) * float_bytes(bias_dtype_));
   }
   if (format.element == Element::FLOAT) {
-    const char* values =
-        weights_ + (place.expert * format.rows + first) * format.columns * format.scale_bytes;
+    const char* values = matrix(place.expert) + first * format.columns * format.scale_bytes;
     return multiply_floats(format, values, std::min<int64_t>(kPanel, format.rows - first), rows, count, out);
   }
-  const Panel panel{format, weights_ + format.band_offset(place.expert, first),
-                    weights_ + format.band_offset(next.expert, next.panel * kPanel)};
+  const Panel panel{format, matrix(place.expert) + format.band_offset(0, first),
+                    matrix(next.expert) + format.band_offset(0, next.panel * kPanel)};
   std::memset(out, 0, count * inputs.planes * sizeof(PanelRow));
 #if defined(QMOE_INT8)
   if (inputs.product == Product::INT8) return multiply_int8(panel, inputs, rows, count, out);
@@ -55,7 +60,7 @@ void Projection::add_unrounded(Place place, const char* const* rows, int count, 
       const int width = std::min(inputs.group, format.columns - column);
       f32v weights[kVectors][kMaxSpan];
       for (int v = 0; v < kVectors; ++v)
-        dequantize_columns(format, weights_, place.expert, place.panel * kPanel + v * kLanes, column, width,
+        dequantize_columns(format, matrix(place.expert), 0, place.panel * kPanel + v * kLanes, column, width,
                            weights[v]);
       for (int m = 0; m < count; ++m) {
         if (!(inputs.marked(rows[m], first, Precision::UNROUNDED) >> bit & 1)) continue;

@@ -23,13 +23,22 @@ struct Place {
   int64_t expert, panel;
 };
 
+// Matrices that lie apart, and need be in memory only while they are multiplied. Their powers always are,
+// as a stack whose format has no bands.
+struct Scattered {
+  const char* const* matrices;
+  const Format* powers_format;
+  const char* powers;
+};
+
 class Projection {
  public:
   Projection(const Format& format, const char* weights, const float* row_scale, const char* bias,
-             DType bias_dtype, DType activations, Role role = Role::DENSE)
+             DType bias_dtype, DType activations, Role role = Role::DENSE, const Scattered* apart = nullptr)
       : format(format),
-        inputs(format, weights, activations, role),
+        inputs(apart ? *apart->powers_format : format, apart ? apart->powers : weights, activations, role),
         weights_(weights),
+        matrices_(apart ? apart->matrices : nullptr),
         row_scale_(row_scale),
         bias_(bias),
         bias_dtype_(bias_dtype) {}
@@ -61,11 +70,13 @@ class Projection {
   const InputLayout inputs;
 
  private:
+  const char* matrix(int64_t expert) const;
   void sum(Place place, Place next, const char* const* rows, int count, PanelRow* out) const;
   void add_unrounded(Place place, const char* const* rows, int count, PanelRow* out) const;
   void load_terms(Place place, float* scales, float* biases) const;
 
   const char* weights_;
+  const char* const* matrices_;
   const float* row_scale_;
   const char* bias_;
   DType bias_dtype_;

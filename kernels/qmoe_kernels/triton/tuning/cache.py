@@ -6,7 +6,6 @@ import hashlib
 import json
 import logging
 import math
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ import torch
 import triton
 from filelock import FileLock
 
+from qmoe_kernels.cache_folder import cache_folder
 from qmoe_kernels.triton.tuning.choices import RANGES, Problem
 
 logger = logging.getLogger("qmoe")
@@ -40,8 +40,7 @@ class Record(NamedTuple):
 
 
 def folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("QMOE_CACHE_DIR") or Path(home, "qmoe"), "tuning")
+    return cache_folder() / "tuning"
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""Slots in RAM, in front of files."""

@@ -1,0 +1,1 @@
+"""Slots on a GPU, in front of pinned host memory."""
