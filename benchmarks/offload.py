@@ -44,11 +44,16 @@ def stored_bytes(model: Any) -> int:
     return sum(shelf.experts * shelf.expert_bytes for shelf in cache.shelves) if cache else 0
 
 
+def expert_bytes(model: Any) -> float:
+    return statistics.mean(shelf.expert_bytes for shelf in cache.shelves) if (cache := cache_of(model)) else 0
+
+
 def disk_rate(model: Any, seconds: float = 0.25) -> float:
     """Bytes a second of reading random experts with nothing else to do, at the best of three depths."""
-    shelves, reads, rates = cache_of(model).shelves, open_reads(True), []
+    shelves, rates = cache_of(model).shelves, []
     size = max(shelf.expert_bytes for shelf in shelves)
     memory = aligned_bytes(DEPTH * size).zero_()
+    reads = open_reads(True, memory)
     for depth in (2, 8, DEPTH):
         free, moved, start = [row.data_ptr() for row in memory.view(-1, size)[:depth]], 0, time.perf_counter()
         while (going := time.perf_counter() < start + seconds) or len(free) < depth:
@@ -122,12 +127,21 @@ def serve(options: argparse.Namespace, budget: int | None) -> list[list[int]]:
     for turn in range(options.turns):
         seconds, moved = timed([text[PROMPT + turn : PROMPT + turn + 1]], options.tokens, turn)
         rate = sum(llm.apply_model(disk_rate)) if stored else float("inf")
+        missed = moved.misses * sum(llm.apply_model(expert_bytes)) / options.tensor_parallel_size
         rows.append(
-            (options.tokens / seconds, moved.hit_rate, rate / 1e9, moved.bytes_moved / seconds / rate)
+            (
+                options.tokens / seconds,
+                moved.hit_rate,
+                rate / 1e9,
+                missed / seconds / rate,
+                moved.bytes_moved / (missed or 1),
+            )
         )
-    speed, hit_rate, rate, used = map(statistics.median, zip(*rows, strict=True))
-    disk = f", {hit_rate:.0%} hits, {used:.0%} of the disk's {rate:.2f} GB/s" if stored else ""
-    print(f"one client: {speed:.1f} tokens/s{disk}")
+    speed, hit_rate, rate, used, read = map(statistics.median, zip(*rows, strict=True))
+    print(f"one client: {speed:.1f} tokens/s")
+    if stored:
+        print(f"  {hit_rate:.0%} hits; wrong guesses add {read - 1:.0%} to the reads")
+        print(f"  {used:.0%} of what the disk's {rate:.2f} GB/s allow for the misses")
     print(
         "resident {}, at the peak {}, experts in the page cache {}".format(*map(megabytes, held)), flush=True
     )

@@ -19,9 +19,12 @@ from qmoe_kernels.backends import default_backend
 from qmoe_kernels.cache_folder import cache_folder
 from qmoe_kernels.offload.cache import ExpertCache, Kind, bytes_of
 from qmoe_kernels.offload.disk.cache import DiskCache
-from qmoe_kernels.offload.shelf import Bank, Run, Traffic, UnlikeRuns
+from qmoe_kernels.offload.disk.foresight import Foresight
+from qmoe_kernels.offload.shelf import Bank, Run, Traffic, UnlikeRuns, place_of
 from qmoe_layers import ExpertBank
 from qmoe_plugin.checkpoint import Checkpoint
+from qmoe_plugin.checkpoint.roles import Role, role_of
+from qmoe_plugin.checkpoint.stored import StoredWeight, values_of
 from qmoe_plugin.loading.builder import Builder, Share
 from qmoe_plugin.sizes import megabytes
 
@@ -72,8 +75,9 @@ class Offload:
 
     def __init__(self, cache: ExpertCache, resident: set[str], freed: int, reason: str) -> None:
         self.cache, self.resident, self.freed, self._reason = cache, resident, freed, reason
+        self._routers: dict[str, StoredWeight] = {}
 
-    def banks(self, builder: Builder, share: Share) -> list[ExpertBank]:
+    def _banks(self, builder: Builder, share: Share) -> list[ExpertBank]:
         if share.stored.name in self.resident:
             return builder.banks(share)
         name = _file_name(builder, share)
@@ -86,12 +90,18 @@ class Offload:
             first, second, channels = (notes[x].to(builder.device) if x in notes else None for x in _NOTES)
             members, activations = notes["members"].tolist(), builder.quantize_activations
             banks.append(ExpertBank(gate_up, down, first, second, members, activations, channels))
+            if (router := self._routers.get(share.stored.name)) is not None:
+                rows = values_of(router.read())[[share.placement[place] for place in members]]
+                place_of(down)[0].foresight = Foresight(rows)
         return banks
 
-    def read_from(self, checkpoint: Checkpoint) -> None:
-        """Before a reload. Other weights than the first get files with no name, which go with the process."""
-        if isinstance(self.cache, DiskCache) and self.cache.source != _source(checkpoint):
-            self.cache.source = None
+    def building(self, checkpoint: Checkpoint, builder: Builder) -> Builder:
+        """The builder for one load. On a reload, other weights get files with no name, which do not last."""
+        if isinstance(self.cache, DiskCache):
+            self._routers = {} if self.cache.shelves else _routers(checkpoint)
+            if self.cache.source != _source(checkpoint):
+                self.cache.source = None
+        return replace(builder, offload=self._banks)
 
     def open(self) -> None:
         """Once every layer is built."""
@@ -200,6 +210,18 @@ def _check_disk(cache: DiskCache, sizes: dict[str, int]) -> None:
             f"the experts need {megabytes(needed)} in {cache.folder}, but {megabytes(free)} are free. "
             "Make room there, or set QMOE_CACHE_DIR"
         )
+
+
+def _routers(checkpoint: Checkpoint) -> dict[str, StoredWeight]:
+    """By the name of its experts, each router that is one matrix on their input."""
+    found = {}
+    routers = [weight for name, weight in checkpoint.weights.items() if role_of(name) is Role.ROUTER]
+    for name, stored in checkpoint.experts.items():
+        block, shape = name.removesuffix("experts"), (len(stored.up.weights), stored.up.weights[0].shape[1])
+        for router in routers:
+            if router.name.startswith(block) and router.shape == shape:
+                found[name] = router
+    return found
 
 
 def _run_of(bank: ExpertBank) -> Run:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -99,7 +98,7 @@ def load_into(
     schemes = {} if recipe is None else recipe.resolve(checkpoint.modules())
     builder = Builder(device, dtype, schemes, quantize_activations, fused_groups(checkpoint))
     offload = choose_offload(checkpoint, builder, budget)
-    layers = QuantizedLayers(replace(builder, offload=offload and offload.banks))
+    layers = QuantizedLayers(builder if offload is None else offload.building(checkpoint, builder))
     placement = fill_model(model, checkpoint, layers, device)
     if offload is not None:
         offload.open()

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from qmoe_kernels import Adapter, Factors, QmoeError
-from qmoe_kernels.offload.disk import cache as disk_cache
-from qmoe_kernels.offload.disk import files, reads
+from qmoe_kernels.offload.disk import files, pool, reads
 from qmoe_kernels.offload.disk.cache import DiskCache
+from qmoe_kernels.offload.disk.foresight import Foresight
 from qmoe_kernels.offload.policy import Policy
 from tests.offload.layers import batch, behind, random_layer, store
 
@@ -27,7 +27,7 @@ def new_cache(cache_dir):
 @pytest.fixture(params=["kernel", "threads"])
 def either_reads(request, monkeypatch):
     if request.param == "threads":
-        monkeypatch.setattr(disk_cache, "open_reads", lambda direct: reads.ThreadedReads())
+        monkeypatch.setattr(pool, "open_reads", lambda direct, memory: reads.ThreadedReads(memory))
 
 
 def test_the_policy_keeps_what_is_used_often_and_never_evicts_a_hit():
@@ -81,16 +81,34 @@ def test_a_step_reads_each_missing_expert_once(new_cache, either_reads):
 def test_misses_are_under_way_while_the_hits_compute(new_cache, monkeypatch):
     arrive = threading.Event()
     read_into = reads.read_into
-    monkeypatch.setattr(disk_cache, "open_reads", lambda direct: reads.ThreadedReads())
+    monkeypatch.setattr(pool, "open_reads", lambda direct, memory: reads.ThreadedReads(memory))
     cache = new_cache()
     behind(cache, [random_layer(INT4)], 12.9)
     with cache.serving():
-        list(cache.waves(cache.shelves[0], np.arange(12) == 7, (0, 1)))
+        list(cache.pool.waves(cache.shelves[0], np.arange(12) == 7, (0, 1)))
         monkeypatch.setattr(reads, "read_into", lambda *read: arrive.wait(60) and read_into(*read))
-        waves = cache.waves(cache.shelves[0], np.isin(np.arange(12), (2, 7, 9)), (0, 1))
-        assert (next(waves), len(cache._pending)) == ([7], 4)
+        waves = cache.pool.waves(cache.shelves[0], np.isin(np.arange(12), (2, 7, 9)), (0, 1))
+        assert (next(waves), len(cache.pool._pending)) == ([7], 4)
         arrive.set()
         assert [expert for wave in waves for expert in wave] == [2, 9, 2, 7, 9]
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_the_next_layer_is_read_ahead_while_its_router_guesses_well(new_cache, either_reads, right):
+    layers, cache, router = [random_layer(INT4, 32) for _ in range(3)], new_cache(), torch.randn(32, 128)
+    twins = behind(cache, layers, 16.9)
+    for shelf in cache.shelves:
+        shelf.foresight = Foresight(router if right else -router)
+    guessed = []
+    for step in range(30):
+        x, _, shares = batch(layers[0], 1 if step % 7 else 20)
+        index = (x.float() @ router.T).topk(3).indices
+        # Now and then a pass ends early, and leaves its guesses to another layer.
+        for layer, twin in [*zip(layers, twins, strict=True)][: 3 if step % 5 else 1]:
+            assert torch.equal(twin(x, index, shares), layer(x, index, shares))
+            guessed.append(len(cache.pool._guessed))
+    assert guessed[0] == 6
+    assert (sum(guessed[20:]) > 100) if right else not any(guessed[20:])
 
 
 def test_adapters_gradients_and_copies(new_cache):

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -199,8 +199,7 @@ class ModelWeights:
             self.offload = self._choose_offload(destinations, splits)
             plain = plain_offloader(self.vllm_config, self.device, self.offload)
         if self.offload is not None:
-            self.offload.read_from(destinations.checkpoint)
-            builder = replace(builder, offload=self.offload.banks)
+            builder = self.offload.building(destinations.checkpoint, builder)
         # Largest first: a float embedding is read while little else is in memory.
         for slot in sorted(self.slots, key=lambda slot: -slot.parameter.numel()):
             if slot.writes:

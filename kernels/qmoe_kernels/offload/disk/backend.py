@@ -41,14 +41,20 @@ class _Supply:
             self.error = error
 
 
-def _step(shelf: DiskShelf, ids: np.ndarray, *arguments: object) -> None:
+def _step(shelf: DiskShelf, ids: np.ndarray, logits: np.ndarray | None, *arguments: object) -> None:
     wanted, supply = np.zeros(shelf.experts + 1, bool), _Supply()
     # The kernel refuses ids that are out of range. The two that mean no expert land on the last.
-    wanted[np.clip(ids, -1, shelf.experts)] = True
+    wanted[ids % len(wanted)] = True
     recording = library.recorder.set(None)
     try:
-        with shelf.cache.serving():
-            supply.waves = shelf.cache.waves(shelf, wanted[:-1], (0, 1))
+        with shelf.cache.serving() as pool:
+            if shelf.foresight is not None:
+                shelf.foresight.learn(wanted)
+            ahead = shelf.following
+            guesses = (
+                () if logits is None else ahead.foresight.guess(logits[0], ids.shape[1], ahead.policy.held)
+            )
+            supply.waves = pool.waves(shelf, wanted[:-1], (0, 1), guesses)
             try:
                 _in_waves(*arguments, supply.callback)
             except QmoeError as error:
@@ -58,10 +64,10 @@ def _step(shelf: DiskShelf, ids: np.ndarray, *arguments: object) -> None:
         library.recorder.reset(recording)
 
 
-def _values_at(ids: Tensor) -> np.ndarray:
+def _values_at(tensor: Tensor) -> np.ndarray:
     """Whatever the tensor holds when this is read. A recording would take `numpy` for a branch on values."""
-    memory = (ctypes.c_char * ids.nbytes).from_address(ids.data_ptr())
-    return np.frombuffer(memory, f"i{ids.itemsize}")
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    return np.ndarray(tensor.shape, f"{'f' if tensor.is_floating_point() else 'i'}{tensor.itemsize}", memory)
 
 
 def _locate(weight: PackedWeight) -> tuple[int, int, int | None]:
@@ -74,9 +80,12 @@ class Disk(Offloaded):
 
     def fused_moe(self, x: Tensor, layer: Experts, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         ids, shelf = top_k_index.contiguous(), self.shelf_of(layer)
+        foresight = shelf.following and shelf.following.foresight
+        logits = None if foresight is None else ops.matmul(x[-1:].float(), foresight.router, None)
 
         def kernel(*arguments: object) -> None:
-            step = functools.partial(_step, shelf, _values_at(ids), *arguments)
+            values = _values_at(ids), None if logits is None else _values_at(logits)
+            step = functools.partial(_step, shelf, *values, *arguments)
             if (record := library.recorder.get()) is not None:
                 record(step)
             step()
@@ -95,9 +104,9 @@ class Disk(Offloaded):
             wanted[expert] = True
         spec = replace(shelf.specs[part], shape=(1, *weight.spec.shape[1:]))
         out, key, first = x.new_zeros(len(x), weight.shape[1]), spec.encode(), offsets.new_zeros(1)
-        with shelf.cache.serving():
-            for expert in (expert for wave in shelf.cache.waves(shelf, wanted, (part,)) for expert in wave):
-                matrix = PackedWeight(spec, key, shelf.cache.matrix(shelf, part, expert), spec.shape)
+        with shelf.cache.serving() as pool:
+            for expert in (expert for wave in pool.waves(shelf, wanted, (part,)) for expert in wave):
+                matrix = PackedWeight(spec, key, pool.matrix(shelf, part, expert), spec.shape)
                 own_bias = None if bias is None else bias[expert : expert + 1]
                 for rows in runs[expert]:
                     edges = torch.tensor([0, rows.stop - rows.start], device=x.device)

@@ -41,7 +41,7 @@ def _call(number: int, *arguments: int) -> int:
 class KernelReads:
     """Linux's asynchronous reads of files opened with O_DIRECT. No thread has to wait for a busy core."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: object) -> None:
         setup, destroy, self._submit, self._get = _SYSTEM_CALLS[platform.machine()]
         context = ctypes.c_long()
         _call(setup, DEPTH, ctypes.addressof(context))
@@ -49,7 +49,7 @@ class KernelReads:
         self._request = ctypes.create_string_buffer(_REQUEST.size)
         self._requests = ctypes.c_void_p(ctypes.addressof(self._request))
         self._events = ctypes.create_string_buffer(DEPTH * _EVENT.size)
-        self._destroy = weakref.finalize(self, _syscall, destroy, self._context, 0, 0, 0, 0)
+        self._destroy = weakref.finalize(self, lambda _: _syscall(destroy, context.value, 0, 0, 0, 0), memory)
 
     def start(self, file: int, offset: int, size: int, address: int) -> None:
         _REQUEST.pack_into(self._request, 0, address, 0, 0, file, address, size, offset)
@@ -76,8 +76,8 @@ def read_into(file: int, offset: int, size: int, address: int) -> int:
 class ThreadedReads:
     """For any system and any file."""
 
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(8, "qmoe-read")
+    def __init__(self, memory: object) -> None:
+        self._memory, self._threads = memory, ThreadPoolExecutor(8, "qmoe-read")
         self._results = queue.SimpleQueue[tuple[int, int]]()
 
     def start(self, file: int, offset: int, size: int, address: int) -> None:
@@ -90,9 +90,9 @@ class ThreadedReads:
         self._threads.shutdown()
 
 
-def open_reads(direct: bool) -> Reads:
-    """`direct` says whether every file was opened with O_DIRECT."""
+def open_reads(direct: bool, memory: object) -> Reads:
+    """`direct` says whether every file was opened with O_DIRECT. `memory` outlives the reads into it."""
     try:
-        return KernelReads() if direct else ThreadedReads()
+        return KernelReads(memory) if direct else ThreadedReads(memory)
     except (OSError, KeyError):
-        return ThreadedReads()
+        return ThreadedReads(memory)

@@ -13,6 +13,7 @@ from torch import Tensor
 from qmoe_kernels.cpu import pages
 from qmoe_kernels.cpu.layout import Format, format_of, packed_shape
 from qmoe_kernels.offload.disk.files import BLOCK, LayerFile
+from qmoe_kernels.offload.disk.foresight import Foresight
 from qmoe_kernels.offload.disk.reads import read_into
 from qmoe_kernels.offload.policy import Policy
 from qmoe_kernels.offload.shelf import Shelf, Small, Traffic
@@ -61,10 +62,13 @@ class DiskShelf(Shelf):
     Attributes:
         addresses: [parts, experts]: where each matrix is in RAM, or zero.
         hits, misses, bytes_moved: the `traffic`.
+        following: the shelf that runs next, if any.
     """
 
     backend = "offload.disk"
     cache: Any
+    following: Any = None
+    foresight: Foresight | None = None
 
     def __init__(
         self, specs: Sequence[WeightSpec], layer_experts: int, file: LayerFile, start: int, small: Small
@@ -122,9 +126,8 @@ class DiskShelf(Shelf):
         return self.tensors(part, experts, rows)
 
     def take_over(self, new: Self) -> None:
-        self.cache.recover()
+        self.cache.pool.stop()
         self.file, self._start = new.file, new._start
         for name, tensor in self.kept.items():
             tensor.copy_(new.kept[name])
         self.empty()
-        self.cache.recover()
