@@ -75,6 +75,7 @@ class Run:
             "sweep": [self.tune(shape, scheme) for shape in shapes for scheme in PEERS],
             **races,
             "generate": self.generate(),
+            "offload": [self.offload()],
         }
 
     def compile(self) -> list[Step]:
@@ -90,7 +91,7 @@ class Run:
         ]
 
     def tests(self) -> list[Step]:
-        folders = ["tests/gpu", "tests/ops", "tests/kernels", "tests/layers"]
+        folders = ["tests/gpu", "tests/ops", "tests/kernels", "tests/layers", "tests/offload/test_pinned.py"]
         if self.rehearse:
             folders = ["tests/gpu/test_device.py", "tests/gpu/test_peers.py", "tests/kernels/test_numbers.py"]
         workers = min(8, (os.cpu_count() or 1) // 2) if importlib.util.find_spec("xdist") else 0
@@ -138,6 +139,16 @@ class Run:
         folder = self.scratch / "model"
         write = Step("a random model", [*script, "write", str(folder), *["--tiny"] * self.rehearse], share=3)
         return [write, *(step(scheme, folder, "--scheme", scheme) for scheme in PEERS)]
+
+    def offload(self) -> Step:
+        command = [
+            sys.executable,
+            "benchmarks/offload_gpu.py",
+            "--json",
+            self.data,
+            *["--tiny"] * self.rehearse,
+        ]
+        return Step("the expert cache", command, self._kernels, notes=lambda out, _: out.splitlines()[-4:])
 
     @property
     def _kernels(self) -> dict[str, str]:
@@ -216,7 +227,9 @@ def _folder(text: str) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path, help="a folder for summary.txt, results.json and log.txt")
-    parser.add_argument("--part", action="append", help="compile, check, sweep, race or generate; repeatable")
+    parser.add_argument(
+        "--part", action="append", help="compile, check, sweep, race, generate or offload; repeatable"
+    )
     parser.add_argument("--seconds", type=int, default=540, help="the limit for each part (default: 540)")
     parser.add_argument("--peers", type=_folder, help="a folder of the peers' packages or wheels")
     parser.add_argument("--model", type=_folder, help="a quantized checkpoint, in place of a random model")

@@ -117,13 +117,24 @@ def _check_call(call: Callable[[], "torch.Tensor"]) -> str:
     return ""
 
 
+def _check_cache(device: "torch.device") -> str:
+    from qmoe_kernels.selfcheck.offloaded import check_cache
+
+    for experts in (32, 128, 384) if device.type == "cuda" else (4,):
+        check_cache(device, experts, 200 if device.type == "cuda" else 8)
+    return ""
+
+
 def _run(device: "torch.device", only: str, repeats: int) -> Iterator[tuple[str, str]]:
+    from qmoe_kernels.backends import default_backend
     from qmoe_kernels.selfcheck.samples import SAMPLES, library_calls
 
     checks = {
         sample.name: partial(_check_layers, partial(_trials, sample, device, repeats)) for sample in SAMPLES
     }
     checks |= {name: partial(_check_call, call) for name, call in library_calls(device).items()}
+    if default_backend(device) == "triton":
+        checks["expert cache"] = partial(_check_cache, device)
     for name, check in checks.items():
         try:
             if only in name:

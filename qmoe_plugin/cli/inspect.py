@@ -10,10 +10,11 @@ from rich.console import Console
 from rich.table import Table
 
 from qmoe_plugin.cli.showing import argument, needs, printable, rate, verdict
-from qmoe_plugin.sizes import megabytes
+from qmoe_plugin.sizes import as_bytes, megabytes
 
 if TYPE_CHECKING:
     from qmoe_plugin.evaluate.footprint import Forecast
+    from qmoe_plugin.evaluate.offloaded import OffloadedSpeed
     from qmoe_plugin.evaluate.summary import Summary
 
 _LISTED = 20
@@ -25,16 +26,24 @@ def inspect(
         str | None, typer.Option(help="Show what `qmoe convert` would make with this scheme or recipe.")
     ] = None,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+    expert_memory: Annotated[
+        str | None, typer.Option(help="Show the speed with this budget for experts, such as 4GB.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Show a checkpoint's schemes and size, whether it fits, and what would stop it loading, from headers."""
     from qmoe_plugin.convert.forecast import forecasts
+    from qmoe_plugin.convert.plan import Options, plan
     from qmoe_plugin.evaluate.summary import summarize
     from qmoe_plugin.loading.recipe import load_recipe
 
-    if recipe is not None:
-        load_recipe(recipe)  # A bad one is no problem of the checkpoint's.
-    summary = summarize(model, revision, partial(forecasts, recipe))
+    # A bad recipe or size is no problem of the checkpoint's.
+    chosen = None if recipe is None else load_recipe(recipe)
+    budget = None if expert_memory is None else as_bytes(expert_memory, "--expert-memory")
+    converted = None if chosen is None else lambda source: plan(source, chosen, Options()).contents
+    summary = summarize(model, revision, partial(forecasts, recipe), budget, converted)
+    if budget is not None and summary.offloaded is None and not summary.problems:
+        summary.notes.append("that budget offloads nothing")
     if as_json:
         print(json.dumps(asdict(summary), indent=2))
     else:
@@ -58,6 +67,15 @@ def _recipe_table(recipes: list["Forecast"]) -> Table:
             rate(each.tokens_per_second) if each.tokens_per_second and each.fit.fits else "-",
         )
     return table
+
+
+def _offloaded(speed: "OffloadedSpeed") -> str:
+    usual, even = map(rate, (speed.tokens_per_second, speed.tokens_per_second_if_routed_evenly))
+    return (
+        f"With expert_memory at {megabytes(speed.budget)} of {megabytes(speed.expert_bytes)}, and "
+        f"{speed.store} giving {megabytes(speed.fetch_rate)} a second, it would decode about {usual} tokens "
+        f"a second with {speed.hit_rate:.0%} hits, or {even} if its routing is even"
+    )
 
 
 def _show(summary: "Summary", revision: str | None) -> None:
@@ -95,6 +113,8 @@ def _show(summary: "Summary", revision: str | None) -> None:
         recipe = argument(summary.recipes[0].recipe) if len(summary.recipes) == 1 else "RECIPE"
         pinned = f" --revision {argument(revision)}" if revision else ""
         say(f"To convert it: qmoe convert {argument(summary.model)} OUT --recipe {recipe}{pinned}")
+    if summary.offloaded:
+        say(_offloaded(summary.offloaded))
     for note in summary.notes:
         say(f"note: {note}")
     for problem in summary.problems[:_LISTED]:

@@ -80,7 +80,7 @@ def decode_rate(model: Contents) -> float | None:
     return step and round(step.tokens_per_second(), 2)
 
 
-def _median_seconds(call: Callable[[], object], repeats: int = 15) -> float:
+def median_seconds(call: Callable[[], object], repeats: int = 15) -> float:
     seconds = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -92,7 +92,7 @@ def _median_seconds(call: Callable[[], object], repeats: int = 15) -> float:
 @functools.cache
 def _call_seconds() -> float:
     x = torch.ones(8, device="cpu")
-    return _median_seconds(lambda: [x + x for _ in range(100)], 51) / 100
+    return median_seconds(lambda: [x + x for _ in range(100)], 51) / 100
 
 
 @functools.cache
@@ -110,8 +110,8 @@ def _weight_seconds(scheme: Scheme, is_cached: bool, threads: int) -> tuple[floa
     gate_up, down, x = stack(2 * _INTERMEDIATE, _HIDDEN), stack(_HIDDEN, _INTERMEDIATE), random(1, _HIDDEN)
     chosen = itertools.cycle(torch.arange(turns * _AT_ONCE).split(_AT_ONCE))
     rows, offsets, shares = x.repeat(_AT_ONCE, 1), torch.arange(_AT_ONCE + 1), random(1, _AT_ONCE)
-    routed = _median_seconds(lambda: fused_moe(x, gate_up, down, next(chosen)[None], shares))
-    dense = _median_seconds(lambda: grouped_matmul(rows, gate_up, offsets, next(chosen)))
+    routed = median_seconds(lambda: fused_moe(x, gate_up, down, next(chosen)[None], shares))
+    dense = median_seconds(lambda: grouped_matmul(rows, gate_up, offsets, next(chosen)))
     return dense / (_AT_ONCE * size * 2 / 3), routed / (_AT_ONCE * size)
 
 
@@ -124,5 +124,5 @@ def _gpu_seconds() -> tuple[float, float]:
     with torch.cuda.graph(graph):
         for _ in range(100):
             small.sum()
-    byte = _median_seconds(lambda: float(memory.sum())) / memory.nbytes
-    return byte, _median_seconds(lambda: (graph.replay(), torch.cuda.synchronize())) / 100
+    byte = median_seconds(lambda: float(memory.sum())) / memory.nbytes
+    return byte, median_seconds(lambda: (graph.replay(), torch.cuda.synchronize())) / 100

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from qmoe_kernels import QmoeError, Scheme, pack, quantize
+from qmoe_plugin.checkpoint.contents import Contents
 from qmoe_plugin.checkpoint.reader import Checkpoint, open_checkpoint
 from qmoe_plugin.checkpoint.stored import StoredWeight
 from qmoe_plugin.evaluate.footprint import Fit, Footprint, Forecast, footprint_of, serving_device
+from qmoe_plugin.evaluate.offloaded import OffloadedSpeed, offloaded_speed
 from qmoe_plugin.evaluate.speed import decode_rate
 from qmoe_plugin.models.fit import match_with_model, pattern_of
 
@@ -44,6 +46,7 @@ class Summary:
     footprint: Footprint | None = None
     fit: Fit | None = None
     tokens_per_second: float | None = None
+    offloaded: OffloadedSpeed | None = None
     groups: list[Group] = field(default_factory=list)
     recipes: list[Forecast] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -54,7 +57,10 @@ def summarize(
     path_or_id: str,
     revision: str | None = None,
     forecasts: Callable[[Checkpoint, Footprint], list[Forecast]] | None = None,
+    budget: int | None = None,
+    converted: Callable[[Checkpoint], Contents] | None = None,
 ) -> Summary:
+    """A `budget` is for the experts of the checkpoint, or of what it would be once `converted`."""
     device = serving_device()
     summary = Summary(path_or_id, str(device))
     try:
@@ -69,6 +75,9 @@ def summarize(
         summary.tokens_per_second = None if summary.problems else decode_rate(checkpoint)
         if forecasts and not summary.problems:
             summary.recipes = forecasts(checkpoint, summary.footprint)
+        fits = summary.recipes[0].fit.fits if converted and summary.recipes else summary.fit.fits
+        if not summary.problems and (budget is not None or not fits):
+            summary.offloaded = offloaded_speed(converted(checkpoint) if converted else checkpoint, budget)
     except QmoeError as error:
         summary.problems.append(str(error))
     return summary

@@ -94,3 +94,9 @@ def test_it_passes_just_what_loads(config, generation, cause, tmp_path):
     assert cause in problems[0]
     with pytest.raises(QmoeError, match=cause):
         qmoe.from_pretrained(folder)
+
+
+def test_the_speed_under_a_budget(tiny):
+    result = inspect(tiny("qwen3_moe"), "--recipe", "int4-g64", "--expert-memory", "400kB")
+    assert result.exit_code == 0 and "With expert_memory at 0.400 MB of 0.829 MB, and " in result.stdout
+    assert "offloads nothing" in inspect(tiny("qwen3_moe"), "--expert-memory", "1GB").stdout

@@ -18,12 +18,13 @@ COVERING = {
         "fp8-block x fp8-block-1x128, prefill",
         "int4-g64 x bfloat16, embedding",
         "vector-matrix",
+        "expert cache of 128",
         "batched_matmul",
         "quantize_affine, dequantize",
     ],
     "sm100": ["block_scaled_matmul, mxfp8, 256 rows"],
     "sm120": ["block_scaled_matmul, nvfp4, 4 rows"],
-    "gfx942": ["fp8-block x fp8-block-1x128, decode"],
+    "gfx942": ["fp8-block x fp8-block-1x128, decode", "expert cache of 512"],
     "gfx950": ["block_scaled_matmul, mxfp4, 4 rows"],
 }
 

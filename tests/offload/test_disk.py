@@ -107,8 +107,8 @@ def test_the_next_layer_is_read_ahead_while_its_router_guesses_well(new_cache, e
         for layer, twin in [*zip(layers, twins, strict=True)][: 3 if step % 5 else 1]:
             assert torch.equal(twin(x, index, shares), layer(x, index, shares))
             guessed.append(len(cache.pool._guessed))
-    assert guessed[0] == 6
-    assert (sum(guessed[20:]) > 100) if right else not any(guessed[20:])
+    assert guessed[0] == 4
+    assert (sum(guessed[20:]) > 30) if right else not any(guessed[20:])
 
 
 def test_adapters_gradients_and_copies(new_cache):

@@ -17,7 +17,7 @@ from qmoe_kernels.offload.shelf import Small, put_away, row_bytes
 from qmoe_kernels.packed import PackedWeight, WeightSpec
 
 TRANSIT = 8
-"""The buffers of each size that are no expert's slot, where the budget allows."""
+"""The buffers of each size that are no expert's slot. A small budget has fewer, and a large one twice that."""
 
 
 class DiskCache(ExpertCache):
@@ -83,7 +83,8 @@ class DiskCache(ExpertCache):
         record = sum({size for shelf in shelves for size in shelf.sizes})
         if foresees := 16 * routers <= self.budget - kept - record:
             kept += routers
-        transit = max(min(((self.budget - kept) // record + 1) // 2, TRANSIT), 1)
+        fitting = (self.budget - kept) // record
+        transit = max(min((fitting + 1) // 2, TRANSIT), min(fitting // 8, 2 * TRANSIT), 1)
         self._share_out(self.budget - kept - transit * record)
         for shelf, following in itertools.zip_longest(shelves, shelves[1:]):
             shelf.cache, shelf.following = self, following

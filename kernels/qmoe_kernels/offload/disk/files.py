@@ -40,6 +40,14 @@ def _stamp(file: int) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+def make_direct(file: int) -> bool:
+    """Have its reads pass the page cache by. False where the file system cannot."""
+    with suppress(OSError):
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+        return True
+    return False
+
+
 class LayerFile:
     """A finished file. `facts` and `tensors` are what `finish` was given.
 
@@ -63,10 +71,7 @@ class LayerFile:
             modified,
         )
         os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        self.direct = False
-        with suppress(OSError):  # Some file systems have no direct reads.
-            fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_DIRECT)
-            self.direct = True
+        self.direct = make_direct(self.descriptor)
 
     def check_read(self, size: int, result: int) -> None:
         """Raises unless a read of `size` bytes, which is over, gave the bytes that were written."""

@@ -11,7 +11,7 @@ from qmoe_kernels.packed import pack
 from qmoe_kernels.quantizers import quantize
 
 _RANKS = 16
-_TRUSTED, _MEMORY = 0.7, 32
+_TRUSTED, _MEMORY = 0.6, 32
 """A rank is followed while that share of about its last so many guesses were right."""
 
 

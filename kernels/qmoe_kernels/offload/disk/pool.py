@@ -35,7 +35,7 @@ class Pool:
         for size, count in counts.items():
             self._buffers[size] = range(start, start := start + size * count, size)
         self._reads: Reads | None = None
-        self._process = 0
+        self._process, self._ahead, self._held_back = 0, 2, False
 
     def stop(self) -> None:
         """From any state: end all reads. The next step finds out anew which buffers are free."""
@@ -109,14 +109,20 @@ class Pool:
     def _read_ahead(self, shelf: DiskShelf, experts: Sequence[int]) -> None:
         """They leave a buffer of each size to whatever the next step needs first."""
         parts = range(len(shelf.sizes))
-        chosen = experts[: (self._transit - 1) // len(parts)]
+        most = (self._transit - 1) // max(map(shelf.sizes.count, shelf.sizes))
+        chosen = experts[: min(self._ahead, most)]
+        self._held_back = len(experts) > len(chosen) < most
         self._guessed = [
             (shelf, part, x) for part in parts for x in chosen if not shelf.addresses.item(part, x)
         ]
         self._advance(deque(self._guessed), wait=False)
 
     def _drop_guesses(self, shelf: DiskShelf, wanted: np.ndarray, parts: Sequence[int]) -> None:
-        """All but those that this step uses."""
+        """All but those that this step uses. There should be just enough to keep the disk busy until now."""
+        if self._guessed:
+            self._advance(deque(), wait=False)
+            is_late = len(self._pending) > len(shelf.sizes)
+            self._ahead = max(self._ahead - 1, 1) if is_late else self._ahead + self._held_back
         for owner, part, expert in self._guessed:
             if not (owner is shelf and wanted.item(expert) and part in parts):
                 self._release(owner, part, expert)
