@@ -1,6 +1,7 @@
 """How much of this machine's free memory a model's experts can have."""
 
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +26,8 @@ class KvCache(NamedTuple):
     @classmethod
     def of(cls, token_bytes: int | None, longest: int = 0) -> "KvCache":
         return cls(
-            LEAST_TOKENS * (token_bytes or 0), max(AMPLE_TOKENS, longest * 9 // 8) * (token_bytes or 0)
+            min(LEAST_TOKENS, longest or LEAST_TOKENS) * (token_bytes or 0),
+            max(AMPLE_TOKENS, longest * 9 // 8) * (token_bytes or 0),
         )
 
 
@@ -43,7 +45,8 @@ def free_host_memory(ranks: int = 1) -> int:
 def free_gpu_memory(device: torch.device, share: float) -> int:
     """For a process that may take that `share` of the whole."""
     (free, total), used = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
-    return min(free + torch.cuda.memory_reserved(device), int(share * total) - _CONTEXT_BYTES) - used
+    allowed = int(share * total)
+    return min(free + torch.cuda.memory_reserved(device), allowed - min(_CONTEXT_BYTES, allowed // 4)) - used
 
 
 def room_for_experts(
@@ -53,6 +56,8 @@ def room_for_experts(
     host = free_host_memory(ranks)
     if device.type != "cuda":
         return Room(host - rest, (host - rest - kv.least) * 2 // 3, host)
+    if getattr(torch.cuda.get_device_properties(device), "is_integrated", False):
+        return Room(sys.maxsize, sys.maxsize, host)  # Its memory is the host's, so offloading gains nothing.
     left = free_gpu_memory(device, share) - rest
     budget = left - ENGINE_BYTES - min(kv.ample, max(left // 2, kv.least))
-    return Room(left - ENGINE_BYTES // 2 - kv.least, budget, host * 9 // 10)
+    return Room(left - min(ENGINE_BYTES // 2, left // 4) - kv.least, budget, host * 9 // 10)

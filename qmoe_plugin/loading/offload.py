@@ -155,6 +155,11 @@ def plan_offload(
     if budget >= packed:
         return None
     if tier is DiskCache:
+        if budget > room.most:
+            raise QmoeError(
+                f"the budget for experts is more than the {megabytes(max(room.most, 0) * wish.ranks)} of RAM "
+                f"that are left for them; try {wish.spelled(max(room.budget, least))}"
+            )
         cache = DiskCache(builder.device, budget, _folder(checkpoint), _source(checkpoint))
         _check_disk(cache, {_file_name(builder, x): bytes_of(layers[x.stored.name]) for x in shares})
         return Offload(cache, set(), packed - budget, reason)

@@ -100,6 +100,8 @@ def test_nothing_is_written_unasked(tiny, cache_dir, monkeypatch):
     monkeypatch.setattr(room, "free_host_memory", lambda ranks: expert_bytes(folder))
     with pytest.raises(QmoeError, match=r'do not fit .* With expert_memory="\d+kB", qmoe writes them to'):
         qmoe.from_pretrained(folder)
+    with pytest.raises(QmoeError, match="the budget for experts is more than"):
+        qmoe.from_pretrained(folder, expert_memory=expert_bytes(folder) - 1)
     with pytest.raises(QmoeError, match="give a recipe as well as expert_memory"):
         qmoe.from_pretrained(tiny("qwen3_moe"))
     assert not cache_dir.exists()
@@ -111,6 +113,18 @@ def test_a_disk_that_is_too_small_is_refused_at_once(tiny, cache_dir, monkeypatc
     with pytest.raises(QmoeError, match=r"the experts need .* but 0.001 MB are free"):
         qmoe.from_pretrained(folder, expert_memory=expert_bytes(folder) // 2)
     assert not cache_dir.exists()
+
+
+def test_a_24_gb_card_holds_20_gb_of_experts_or_else_a_cache_of_15(monkeypatch):
+    gb, card = 10**9, SimpleNamespace(is_integrated=False)
+    answers = {"mem_get_info": (23 * gb, 24 * gb), "get_device_properties": card}
+    for name, answer in (answers | {"memory_allocated": 0, "memory_reserved": 0}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda device, answer=answer: answer)
+    given = torch.device("cuda"), gb, room.KvCache.of(100_000, 40_000), 0.95
+    most, budget, _ = room.room_for_experts(*given)
+    assert (most, budget) == (24 * gb * 0.95 - 0.5 * gb - gb - gb - 4096 * 100_000, 14.8 * gb)
+    card.is_integrated = True
+    assert room.room_for_experts(*given).most > 1000 * gb
 
 
 @pytest.mark.parametrize("size", ["plenty", "4", -1, 0.25, True])

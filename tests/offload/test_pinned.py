@@ -1,6 +1,6 @@
 """The GPU's cache of experts. Without a GPU its kernels run in the interpreter."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,8 +11,8 @@ import qmoe_plugin as qmoe
 from qmoe_kernels import QmoeError, selfcheck
 from qmoe_kernels.backends import use_backend
 from qmoe_kernels.offload.pinned import backend
+from qmoe_kernels.offload.pinned import shelf as store
 from qmoe_kernels.offload.pinned.cache import PinnedCache
-from qmoe_kernels.offload.pinned.shelf import PinnedShelf
 from qmoe_kernels.ops.masked_moe import masked_moe
 from qmoe_kernels.protocol.operands import FP8_GROUP
 from qmoe_kernels.selfcheck.offloaded import check_cache, sample_cache
@@ -22,6 +22,7 @@ from qmoe_plugin.loading.offload import Room
 from qmoe_plugin.transformers import offloading
 from tests.offload.layers import batch, behind, random_layer
 from tests.offload.test_models import expert_bytes
+from tests.tiny.families import random_model
 
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda:0")
 INT4 = ["int4-g64"] * 3
@@ -153,6 +154,25 @@ def test_the_second_stream_is_joined_before_its_bank_runs_or_a_capture_can_end(m
     ]
 
 
+def test_the_store_is_pinned_in_whole_pages_and_never_unpinned_during_a_capture(monkeypatch):
+    calls, statuses, capturing = [], [0, 0, 2], [False, True]
+    driver = SimpleNamespace(
+        cudaHostRegister=lambda *given: (calls.append(given), statuses.pop(0))[1],
+        cudaHostUnregister=calls.append,
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: driver)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: calls.append("wait"))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing.pop(0))
+    memory, gpu = store.host_bytes(5000), torch.device("cuda")
+    for _ in range(2):
+        store._pin(memory, gpu, owner=set())
+    registered = memory.data_ptr(), 8192, 3
+    assert calls == [registered, "wait", memory.data_ptr(), registered] and memory.data_ptr() % 4096 == 0
+    with pytest.raises(QmoeError, match="would not pin 8,192 more bytes"):
+        store._pin(memory, gpu, owner=set())
+
+
 def test_the_check_after_loading_catches_a_cache_that_moves_wrongly(monkeypatch):
     monkeypatch.setattr(selfcheck, "_checked", set())
     monkeypatch.setattr(selfcheck, "_run_resident", lambda *_: [])
@@ -183,7 +203,10 @@ def test_a_model_that_does_not_fit_is_offloaded_unasked(unchecked, tiny, monkeyp
 
     model = load(0.9, 0.8, 9)
     assert "so they are offloaded" in caplog.text and "in pinned host memory" in caplog.text
-    assert isinstance(model.expert_cache.shelves[0], PinnedShelf) and model.expert_cache.nbytes <= 0.8 * total
+    assert (
+        isinstance(model.expert_cache.shelves[0], store.PinnedShelf)
+        and model.expert_cache.nbytes <= 0.8 * total
+    )
     ours, theirs = (each.model.layers[1].mlp.experts for each in (model, resident))
     assert torch.equal(ours(*(inputs := batch(theirs, 1, top_k=2))), theirs(*inputs))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
@@ -192,3 +215,14 @@ def test_a_model_that_does_not_fit_is_offloaded_unasked(unchecked, tiny, monkeyp
     with pytest.raises(QmoeError, match="must be in host memory"):
         load(0.9, 0.8, 0.1)
     assert not cache_dir.exists()
+
+
+def test_layers_that_the_host_has_no_room_for_stay_on_the_device(unchecked, tmp_path, monkeypatch):
+    model = random_model("qwen3_moe", num_hidden_layers=6, hidden_size=128, moe_intermediate_size=128)
+    model.bfloat16().save_pretrained(tmp_path / "model")
+    layer = expert_bytes(tmp_path / "model") * 9 // 32 // 6
+    monkeypatch.setattr(offloading, "room_for_experts", lambda *_: Room(0, 0, int(4.5 * layer)))
+    model = qmoe.from_pretrained(tmp_path / "model", "int4-g64", device=DEVICE, expert_memory=5 * layer)
+    backends = [each.mlp.experts.banks[0].down.spec.backend for each in model.model.layers]
+    assert backends == ["offload.pinned"] * 4 + ["triton"] * 2
+    assert layer < model.expert_cache.nbytes <= 3 * layer

@@ -1,6 +1,7 @@
 """The check of experts behind a GPU's cache: its kernels against the plain policy, and its results."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -47,7 +48,12 @@ def _holds(
 
 def check_cache(device: torch.device, experts: int, steps: int = 48, seed: int = 0) -> None:
     """Seeded random routings of every size, in three banks, of which two share a transit area."""
-    cache, random = sample_cache(device, experts, experts // 2), np.random.default_rng(seed)
+    with closing(sample_cache(device, experts, experts // 2)) as cache:
+        _compare_with_policy(cache, steps, np.random.default_rng(seed))
+
+
+def _compare_with_policy(cache: PinnedCache, steps: int, random: np.random.Generator) -> None:
+    device, experts = cache.device, cache.shelves[0].experts
     models = {shelf: Policy(experts, shelf.slots) for shelf in cache.shelves[:3]}
     odds, expected = random.dirichlet(np.ones(experts + 2)), np.zeros(2, int)
     for step in range(steps):

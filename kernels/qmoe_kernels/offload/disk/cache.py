@@ -17,7 +17,7 @@ from qmoe_kernels.offload.shelf import Small, put_away, row_bytes
 from qmoe_kernels.packed import PackedWeight, WeightSpec
 
 TRANSIT = 8
-"""The buffers of each size that are no expert's slot. A small budget has fewer, and a large one twice that."""
+"""The buffers of each size that are no expert's slot. A small budget has fewer, a large one twice that."""
 
 
 class DiskCache(ExpertCache):

@@ -31,6 +31,7 @@ class Pool:
             for size in shelf.sizes:
                 counts[size] += shelf.slots
         self.memory = aligned_bytes(sum(size * count for size, count in counts.items()))
+        self.memory.zero_()  # So that whatever sizes itself by the free memory sees that this is taken.
         start, self._buffers = self.memory.data_ptr(), {}
         for size, count in counts.items():
             self._buffers[size] = range(start, start := start + size * count, size)

@@ -59,8 +59,6 @@ class PinnedCache(ExpertCache):
         self._transits = 1 + (self.budget >= _BANKS_FOR_TWO_TRANSITS * size)
         fixed = self._transits * size + sum(shelf.padding for shelf in shelves)
         self.nbytes = fixed + self._share_out(self.budget - fixed)
-        if on_gpu:
-            torch.cuda.empty_cache()
         most, areas = max(shelf.experts for shelf in shelves), []
         for _ in range(self._transits):
             memory = torch.zeros(size, dtype=torch.uint8, device=self.device)
@@ -77,6 +75,11 @@ class PinnedCache(ExpertCache):
         """Wait until nothing moves."""
         if self._second is not None:
             torch.cuda.synchronize(self.device)
+
+    def close(self) -> None:
+        """Unpin the store now, and not whenever it is collected. The cache cannot be used again."""
+        for shelf in self.shelves:
+            shelf.unpin()
 
     @contextmanager
     def serving(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import itertools
 import math
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -29,24 +29,33 @@ def host_bytes(size: int) -> Tensor:
     return memory[-memory.data_ptr() % mmap.PAGESIZE :][:size]
 
 
+_left_pinned: list[Tensor] = []
+
+
 def _unpin(memory: Tensor, device: torch.device) -> None:
-    torch.cuda.synchronize(device)
-    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
+    if (
+        torch.cuda.is_current_stream_capturing()
+    ):  # The collector may run at any time, and a capture cannot wait.
+        _left_pinned.append(memory)
+    else:
+        torch.cuda.synchronize(device)
+        torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
 
-def pin(memory: Tensor, device: torch.device, owner: object) -> None:
-    """Let kernels read it while `owner` lives. torch's own pinned memory is rounded up to a power of two."""
+def _pin(memory: Tensor, device: torch.device, owner: object) -> Callable[[], object]:
+    """Let kernels read it while `owner` lives, or until the result is called.
+
+    torch's own pinned memory is rounded up to a power of two, which could nearly double the store.
+    """
     if device.type != "cuda":
-        return
+        return lambda: None
     with torch.cuda.device(device):
-        status = int(
-            torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE_AND_MAPPED)
-        )
-    if status:
-        raise QmoeError(
-            f"the driver would not pin {memory.nbytes:,} more bytes of memory for experts (error {status})"
-        )
-    weakref.finalize(owner, _unpin, memory, device).atexit = False
+        status = torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE_AND_MAPPED)
+    if int(status):
+        raise QmoeError(f"the driver would not pin {memory.nbytes:,} more bytes for experts: {status}")
+    unpin = weakref.finalize(owner, _unpin, memory, device)
+    unpin.atexit = False
+    return unpin
 
 
 class PinnedShelf(Shelf):
@@ -95,7 +104,7 @@ class PinnedShelf(Shelf):
 
     def open(self, number: int, transit: Tensor, present: Tensor) -> None:
         """Take the slots. `number` tells this bank from the others that use `transit`."""
-        pin(self._host, self._device, self)
+        self.unpin = _pin(self._host, self._device, self)
         slots = transit.new_zeros(max(self.bytes_for(self.slots), ALIGNMENT))
         self.number = number
         self.in_slots, self.in_transit = self._stacks(slots, self.slots), self._stacks(transit, self.experts)
