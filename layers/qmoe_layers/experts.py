@@ -16,7 +16,10 @@ from qmoe_kernels import (
     quantize,
 )
 from qmoe_kernels.ops.adapter import Adapter, Factors
+from qmoe_kernels.ops.fused_banks import can_fuse, fused_banks
 from qmoe_kernels.ops.fused_moe import check_experts
+from qmoe_kernels.ops.settings import needs_gradient
+from qmoe_kernels.protocol.operands import Bank
 from qmoe_kernels.selfcheck import MoeTrial, Trial
 from qmoe_kernels.shards import join_rows
 from qmoe_layers.weight import WeightModule, check_at_first_use, frozen
@@ -191,6 +194,14 @@ class QuantExperts(nn.Module):
 
         `adapters` has one for each bank.
         """
+        if adapters is None and len(self.banks) > 1:
+            banks = [
+                Bank(*bank.weights, bank.gate_up_bias, bank.down_bias, bank.slots) for bank in self.banks
+            ]
+            biases = [bias for bank in banks for bias in (bank.gate_up_bias, bank.down_bias)]
+            if can_fuse(banks) and not needs_gradient(hidden_states, top_k_weights, *biases):
+                settings = self.num_experts, self.activation, self.weight_on_input
+                return fused_banks(hidden_states, banks, top_k_index, top_k_weights, *settings)
         total = None
         for number, bank in enumerate(self.banks):
             adapter = None if adapters is None else adapters[number]

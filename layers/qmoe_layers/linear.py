@@ -68,15 +68,17 @@ class QuantLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         return self.project(input, self.bias)
 
-    def project(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """`x @ weight.T + bias`, with the caller's bias in place of the layer's."""
+    def project(self, x: Tensor, bias: Tensor | None, coarse: bool = False) -> Tensor:
+        """`x @ weight.T + bias`, with this bias in place of the layer's. `coarse` is as for `matmul`."""
         segments = [segment.packed for segment in self.segments]
         detail = bias is None, *[segment.key for segment in segments[1:]]
         check_at_first_use(segments[0], x, detail, lambda: self.trials(x.dtype, bias))
         if len(segments) == 1:
-            return matmul(x, segments[0], bias)
+            return matmul(x, segments[0], bias, coarse=coarse)
         biases = [None] * len(segments) if bias is None else bias.split(self.heights)
-        return torch.cat([matmul(x, w, part) for w, part in zip(segments, biases, strict=True)], dim=-1)
+        return torch.cat(
+            [matmul(x, w, part, coarse=coarse) for w, part in zip(segments, biases, strict=True)], dim=-1
+        )
 
     def trials(self, dtype: torch.dtype, bias: Tensor | None, tunable: bool = True) -> list[Trial]:
         """What checks the kernels of `project`."""

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from qmoe_kernels import SWIGLU, Activation, QmoeError, QuantizedTensor, Scheme, quantize
+from qmoe_kernels.backends import default_backend
+from qmoe_kernels.cpu.stacking import PackedStack
 from qmoe_kernels.quantizers.rounding import has_tensor_scale
 from qmoe_kernels.schemes import BLOCK_ALIGNMENT, FLOAT, ScaleCode, Shift
-from qmoe_kernels.shards import layout_of, stack, take_columns, take_rows
+from qmoe_kernels.shards import join_rows, layout_of, stack, take_columns, take_rows
 from qmoe_layers import ExpertBank, QuantExperts
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredProjection, StoredWeight
 from qmoe_plugin.loading.fused import Fused
@@ -177,9 +179,10 @@ class Builder:
         """Resident on the device: one for each format."""
         stored, places, placement, share = held.stored, held.places, held.placement, held.channels
         inward, members = stored.projections[:-1], [placement[place] for place in places]
+        if (streamed := self._streamed(held)) is not None:
+            return streamed
         loaded = [self._expert(inward, stored.down, number, share) for number in members]
         rows = torch.stack([torch.as_tensor(chosen) for chosen, _ in loaded])
-        as_stored = all(torch.equal(row, torch.arange(stored.down.weights[0].shape[1])) for row in rows)
         projections = [
             _fill_input_scales(column) for column in zip(*(parts for _, parts in loaded), strict=True)
         ]
@@ -188,24 +191,63 @@ class Builder:
         for position in range(len(members)):
             alike[tuple(layout_of(projection[position]) for projection in projections)].append(position)
 
-        inward_bias = down_bias = None
+        banks = []
+        for positions in alike.values():
+            *gate_up, down = (stack([projection.pop(at) for at in positions]) for projection in projections)
+            biases, channels = self._beside(stored, [members[at] for at in positions], rows[positions], share)
+            _return_freed_memory()
+            numbers = [places[position] for position in positions]
+            banks.append(ExpertBank(gate_up, down, *biases, numbers, self.quantize_activations, channels))
+        return banks
+
+    def _streamed(self, held: Share) -> list[ExpertBank] | None:
+        """On the CPU, pack each expert as it is read: fresh memory for whole stacks costs more than the rest.
+
+        None if the experts turn out to need more than that, as with act-order.
+        """
+        stored, share = held.stored, held.channels
+        if self.device.type != "cpu" or default_backend(self.device) != "cpu":
+            return None
+        alike: dict[Hashable, list[int]] = defaultdict(list)
+        for place in held.places:
+            weights = [(part.weights[held.placement[place]], part.name) for part in stored.projections]
+            if any(weight.act_order or self.scheme_of(weight, name).is_float for weight, name in weights):
+                return None
+            alike[tuple(self.scheme_of(*weight) for weight in weights)].append(place)
+        banks = []
+        for places in alike.values():
+            members, stacks = [held.placement[place] for place in places], list[PackedStack]()
+            for position, number in enumerate(members):
+                *gate_up, down = self._expert(stored.projections[:-1], stored.down, number, share)[1]
+                parts = [*join_rows(gate_up), down]
+                if any(part.columns is not None for part in parts):
+                    return None
+                stacks = stacks or [
+                    PackedStack(part, len(members), self.quantize_activations) for part in parts
+                ]
+                if len(parts) != len(stacks) or not all(map(PackedStack.takes, stacks, parts)):
+                    return None
+                for target, part in zip(stacks, parts, strict=True):
+                    target.put(position, part)
+            rows = torch.as_tensor(share).expand(len(members), -1)
+            *inward, outward = (target.packed for target in stacks)
+            biases, channels = self._beside(stored, members, rows, share)
+            banks.append(ExpertBank(inward, outward, *biases, places, self.quantize_activations, channels))
+        return banks
+
+    def _beside(
+        self, stored: StoredExperts, members: Sequence[int], rows: Tensor, share: range
+    ) -> tuple[tuple[Tensor | None, Tensor | None], Tensor | None]:
+        """A bank's two biases and its `channels`, for experts of which it holds these `rows`."""
+        inward, inward_bias, down_bias = stored.projections[:-1], None, None
         if any(projection.bias is not None for projection in inward):
             inward_bias = torch.cat(
                 [self._bias(part, members).gather(1, rows.to(self.device)) for part in inward], 1
             )
         if stored.down.bias is not None and share.start == 0:
             down_bias = self._bias(stored.down, members)
-        banks = []
-        for positions in alike.values():
-            *gate_up, down = (stack([projection.pop(at) for at in positions]) for projection in projections)
-            biases = [None if bias is None else bias[positions] for bias in (inward_bias, down_bias)]
-            _return_freed_memory()
-            numbers = [places[position] for position in positions]
-            channels = None if as_stored else rows[positions].to(self.device, torch.int32)
-            banks.append(
-                ExpertBank(gate_up, down, biases[0], biases[1], numbers, self.quantize_activations, channels)
-            )
-        return banks
+        as_stored = all(torch.equal(row, torch.arange(stored.down.weights[0].shape[1])) for row in rows)
+        return (inward_bias, down_bias), None if as_stored else rows.to(self.device, torch.int32).contiguous()
 
     def _expert(
         self, inward: list[StoredProjection], down: StoredProjection, number: int, share: range

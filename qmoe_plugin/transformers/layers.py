@@ -75,6 +75,9 @@ class ModelLinear(QuantLinear, nn.Linear):  # type: ignore[misc]
         if not isinstance(info, LinearWeightInfo) or info.data.layer is not self:
             raise QmoeError("the `weight` of a quantized layer cannot be replaced")
 
+    def forward(self, input: Tensor) -> Tensor:
+        return self.project(input, self.bias, coarse=True)
+
     def hold(self, weight: WeightModule) -> None:
         self.segments, self.heights = nn.ModuleList([weight]), [self.out_features]  # type: ignore[assignment]
 

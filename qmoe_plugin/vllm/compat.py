@@ -21,6 +21,13 @@ def replace_cpu_ops(ops: dict[str, Any], allocate_kv_cache: Callable[..., Any]) 
         replace(_cpu_ops, name, op)
 
 
+def sleep_between_steps() -> None:
+    """The engine and its workers would spin while they wait for each other, on the cores that do the work."""
+    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+
+    SpinCondition.__init__.__defaults__ = (0,)  # `busy_loop_s`
+
+
 def inspect_models_in_process() -> None:
     from vllm.model_executor.models import registry
 

@@ -27,7 +27,7 @@ class QmoeLinearMethod(LinearMethodBase):
         set_weight_attrs(layer.weight, {"input_dim": 1, "output_dim": 0, **extra_weight_attrs})
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return layer.quantized.project(x, bias)
+        return layer.quantized.project(x, bias, coarse=True)
 
     def embedding(self, layer: Any, ids: Tensor) -> Tensor:
         return layer.quantized(ids)
@@ -37,4 +37,4 @@ class QmoeRouterMethod(QmoeLinearMethod):
     """Routers whose logits are float32 must not round them on the way."""
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return super().apply(layer, x.to(layer.out_dtype or x.dtype), bias)
+        return layer.quantized.project(x.to(layer.out_dtype or x.dtype), bias)

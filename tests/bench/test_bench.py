@@ -182,8 +182,8 @@ def test_the_command_writes_a_table_json_and_a_plot(tmp_path, mode):
     [
         (["--shape", "llama"], "unknown shape 'llama'"),
         (["--shape", "2,4,64,64"], "unknown shape"),
-        (["--shape", "100000,8,100000,100000"], "needs .* GB"),
-        (["--tokens", 10**10], "needs .* GB"),
+        (["--shape", "100000,8,100000,100000"], "needs .* MB"),
+        (["--tokens", 10**10], "needs .* MB"),
         (["--scheme", "int7-g64"], "unknown scheme"),
         (["--routing", "odd"], "unknown routing 'odd'"),
         (["--peer", "marlin"], "unknown peer 'marlin'"),

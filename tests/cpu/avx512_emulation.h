@@ -79,6 +79,17 @@ inline __m512i cvtepu16_epi32(__m256i v) { return extend<uint32_t, uint16_t>(&v)
   return fmadd_ps(__m512(__v16su(a) << 16), __m512(__v16su(b) << 16), sums);
 }
 
+// To nearest even. The instruction also takes subnormal numbers for zero.
+[[gnu::noinline]] inline __m512i cvtne2ps_pbh(__m512 high, __m512 low) {
+  __v32hu result{};
+  for (int i = 0; i < 32; ++i) {
+    const __m512 from = i < 16 ? low : high;
+    const uint32_t bits = __v16su(from)[i % 16];
+    result[i] = from[i % 16] == from[i % 16] ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : bits >> 16 | 0x40;
+  }
+  return __m512i(result);
+}
+
 [[gnu::noinline]] inline __m512i permutexvar_epi64(__m512i indices, __m512i table) {
   for (int i = 0; i < 8; ++i) indices[i] = table[indices[i] & 7];
   return indices;
@@ -112,6 +123,7 @@ inline __m512i cvtepu16_epi32(__m256i v) { return extend<uint32_t, uint16_t>(&v)
 #define _mm512_cvtepi32_epi8 emulated::cvtepi32_epi8
 #define _mm512_cmp_ps_mask(a, b, greater) emulated::greater_mask(a, b)
 #define _mm512_dpbf16_ps(sums, a, b) emulated::dpbf16_ps(sums, __m512i(a), __m512i(b))
+#define _mm512_cvtne2ps_pbh emulated::cvtne2ps_pbh
 #define _mm512_permutexvar_epi64 emulated::permutexvar_epi64
 #define _mm512_permutexvar_epi8(indices, table) emulated::permutex2var_epi8(table, indices, table)
 #define _mm512_permutex2var_epi8 emulated::permutex2var_epi8

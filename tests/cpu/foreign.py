@@ -57,6 +57,7 @@ BUILDS = {
     "avx512-emulated": Build((*EMULATED, "-O1"), "avx2"),
     "avx512-bf16-emulated-sanitized": Build((*EMULATED, "-DQMOE_BF16"), "avx2", sanitizers=SANITIZERS),
     "neon": Build(tuple(compiler.ISA_FLAGS["neon"]), **ARM),
+    "neon-dot": Build(tuple(compiler.ISA_FLAGS["neon-dot"]), **ARM),
     "arm-portable": Build((), **ARM),
     **{
         f"{isa}-sanitized": Build(tuple(compiler.ISA_FLAGS[isa]), isa, sanitizers=SANITIZERS)

@@ -10,6 +10,8 @@ from tests.cpu.foreign import BUILDS
 
 TESTS = [
     "tests/cpu/test_kernels.py",
+    "tests/cpu/test_fused_layers.py",
+    "tests/cpu/test_transposed.py",
     "tests/cpu/test_narrow_inputs.py",
     "tests/cpu/test_uneven_inputs.py",
     "tests/host/test_attention.py",

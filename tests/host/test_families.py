@@ -39,8 +39,10 @@ def test_family(family, tmp_path):
 )
 def test_two_ranks(split, tmp_path):
     model = save_model("gpt_oss", tmp_path)
-    with engine(tmp_path, **split) as llm:
+    with engine(tmp_path, worker_extension_cls="tests.host.models.Probe", **split) as llm:
         assert_serves(llm, model)
+        if "tensor_parallel_size" in split:
+            assert all(llm.collective_rpc("replayed_sizes"))
 
 
 @pytest.mark.parametrize(

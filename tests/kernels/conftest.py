@@ -4,7 +4,9 @@ import torch
 from qmoe_kernels import fused_moe, pack
 from qmoe_kernels.backends import BACKENDS
 from qmoe_kernels.cpu.layout import product_of
+from qmoe_kernels.ops.fused_banks import can_fuse
 from qmoe_kernels.ops.fused_moe import is_fusable
+from qmoe_kernels.protocol.operands import Bank
 from tests.kernels import oracle
 
 
@@ -49,7 +51,8 @@ class Int8Target(Target):
     def takes_int8(self, x, gate_up, down):
         *segments, down = map(self.pack, [*(gate_up if isinstance(gate_up, list) else [gate_up]), down])
         products = [product_of(weight.spec, x.dtype) for weight in (*segments, down)]
-        return is_fusable(segments, down) and not x.requires_grad and "int8" in products
+        is_fused = is_fusable(segments, down) or (not x.requires_grad and can_fuse([Bank(segments, down)]))
+        return is_fused and "int8" in products
 
 
 @pytest.fixture(params=[*BACKENDS, "cpu-weight-only"])

@@ -155,7 +155,9 @@ def empty(path):
 
 
 @pytest.mark.parametrize("damage", [shorten, shorten_and_extend, overwrite, empty])
-@pytest.mark.parametrize("schemes", [INT4, ["int4-g64", "mxfp4", "mxfp4"]], ids=["fused", "in stages"])
+@pytest.mark.parametrize(
+    "schemes", [INT4, ["int4-g64", "mxfp4", "mxfp4"]], ids=["fused", "gate and up apart"]
+)
 def test_a_damaged_file_is_an_error_and_is_then_written_again(new_cache, cache_dir, damage, schemes):
     layer = random_layer(schemes)
     (twin,), inputs = behind(new_cache(), [layer], 10), batch(layer, 40)

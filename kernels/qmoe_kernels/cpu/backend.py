@@ -1,6 +1,10 @@
 """The CPU back end."""
 
-from qmoe_kernels.cpu import layout, ops
+import torch
+from torch import Tensor
+
+from qmoe_kernels.cpu import layout, moe, ops
+from qmoe_kernels.packed import PackedWeight
 from qmoe_kernels.protocol.backend import Backend
 
 
@@ -11,8 +15,20 @@ class Cpu(Backend):
     unpack = staticmethod(layout.unpack)
     embedding = staticmethod(ops.embedding)
     project = staticmethod(ops.matmul)
+    project_coarsely = staticmethod(ops.coarse_matmul)
+    project_back = staticmethod(ops.transposed_matmul)
     project_groups = staticmethod(ops.grouped_matmul)
-    fused_moe = staticmethod(ops.fused_moe)
+    project_groups_back = staticmethod(ops.transposed_grouped_matmul)
+    coded_matmul = staticmethod(ops.coded_matmul)
+    fused_moe = staticmethod(moe.fused_moe)
+    fuses_banks = staticmethod(moe.fuses_banks)
+    fused_banks = staticmethod(moe.fused_banks)
+    fuses_gradient = staticmethod(moe.fuses_gradient)
+    fused_moe_forward = staticmethod(moe.forward)
+    fused_moe_backward = staticmethod(moe.backward)
+
+    def dequantize(self, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+        return (super().dequantize if weight.spec.scheme.is_float else ops.dequantize)(weight, dtype)
 
 
 BACKEND = Cpu()

@@ -26,11 +26,12 @@ _AVX512 += ["-mtune=icelake-server", "-mprefer-vector-width=512"]
 ISA_FLAGS = {
     "portable": [],
     "neon": ["-DQMOE_NEON"],
+    "neon-dot": ["-DQMOE_NEON", "-DQMOE_DOT", "-march=armv8.2-a+dotprod"],
     "avx2": ["-DQMOE_AVX2", *_AVX2, "-mtune=haswell"],
     "avx512": _AVX512,
     "avx512-bf16": [*_AVX512, "-DQMOE_BF16", "-mavx512bf16", "-mavx512vbmi"],
 }
-_MACHINE_ISAS = {"x86_64": ("avx2", "avx512", "avx512-bf16"), "aarch64": ("neon",)}
+_MACHINE_ISAS = {"x86_64": ("avx2", "avx512", "avx512-bf16"), "aarch64": ("neon", "neon-dot")}
 MACHINE_ISAS = ("portable", *_MACHINE_ISAS.get(platform.machine(), ()))
 """The instruction sets of this architecture, narrowest first."""
 

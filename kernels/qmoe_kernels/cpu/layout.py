@@ -109,16 +109,22 @@ def pack(weight: QuantizedTensor, spec: WeightSpec) -> list[Tensor]:
     """The two streams of bands [..., 2, bytes] or the float values, then the row scale if there is one."""
     if weight.device.type not in ("cpu", "meta"):
         raise QmoeError(f"the CPU kernels cannot run a weight on {weight.device}")
-    fields = {name: tensor.contiguous() for name, tensor in weight.tensors().items()}
-    packed, shape = fields["codes"], packed_shape(spec)
+    packed, shape = weight.codes, packed_shape(spec)
     if packed.is_meta or 0 in shape:
         packed = packed.new_empty(shape)
-    elif not spec.scheme.is_float:
-        packed = pages.allocate(math.prod(shape)).view(shape)
-        shifts = fields.get("offset", fields.get("zero"))
-        _pack(*_addresses(spec, packed, fields["codes"], fields.get("scale"), shifts))
-        _measure_powers(*_addresses(spec, packed))
-    return [packed, fields["row_scale"]] if spec.has_row_scale else [packed]
+    elif spec.scheme.is_float:
+        packed = packed.contiguous()
+    else:
+        write_bands(weight, spec, packed := pages.allocate(math.prod(shape)).view(shape))
+    return [packed] if weight.row_scale is None else [packed, weight.row_scale.contiguous()]
+
+
+def write_bands(weight: QuantizedTensor, spec: WeightSpec, packed: Tensor) -> None:
+    """Fill contiguous bytes of `packed_shape` from a quantized weight on the CPU."""
+    fields = {name: tensor.contiguous() for name, tensor in weight.tensors().items()}
+    shifts = fields.get("offset", fields.get("zero"))
+    _pack(*_addresses(spec, packed, fields["codes"], fields.get("scale"), shifts))
+    _measure_powers(*_addresses(spec, packed))
 
 
 def unpack(weight: PackedWeight) -> QuantizedTensor:

@@ -6,6 +6,8 @@ import mmap
 import torch
 from torch import Tensor
 
+from qmoe_kernels.cpu import numa
+
 _HUGE_PAGE = 2 << 20
 
 
@@ -20,4 +22,6 @@ def allocate(nbytes: int) -> Tensor:
     start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
     with contextlib.suppress(OSError, AttributeError):  # The system has no huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
-    return torch.frombuffer(mapping, dtype=torch.uint8, offset=start, count=nbytes)
+    memory = torch.frombuffer(mapping, dtype=torch.uint8, offset=start, count=nbytes)
+    numa.spread(memory)
+    return memory

@@ -11,7 +11,6 @@ from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.offload.shelf import place_of, resident_copy
 from qmoe_kernels.packed import PackedWeight, WeightSpec
 from qmoe_kernels.protocol.backend import Backend, get_backend
-from qmoe_kernels.protocol.operands import Experts
 from qmoe_kernels.tensor import QuantizedTensor
 
 
@@ -23,9 +22,10 @@ class Offloaded(Backend):
         self.compiles, self.slow_in_float32 = self.kernels.compiles, self.kernels.slow_in_float32
 
     @staticmethod
-    def shelf_of(layer: Experts) -> Any:
-        shelf, part = place_of(layer.down)
-        if part != 1 or place_of(layer.gate_up) != (shelf, 0) or layer.down.shape[0] != shelf.experts:
+    def shelf_holding(*weights: PackedWeight) -> Any:
+        shelf, _ = place_of(weights[-1])
+        parts = [(shelf, part) for part in range(len(shelf.specs))]
+        if [*map(place_of, weights)] != parts or weights[-1].shape[0] != shelf.experts:
             raise QmoeError("offloaded gate_up and down must be the whole of one bank")
         return shelf
 
@@ -40,6 +40,9 @@ class Offloaded(Backend):
 
     def embedding(self, ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
         return self.kernels.embedding(ids, resident_copy(weight), dtype)
+
+    def project_back(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        return self.kernels.project_back(x, resident_copy(weight))
 
     def project(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         return self.kernels.project(x, resident_copy(weight), bias)

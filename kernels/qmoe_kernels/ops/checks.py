@@ -33,6 +33,15 @@ def check_tensor(
         raise QmoeError(f"{name} is on {tensor.device} but the weight is on {device}")
 
 
+def check_routing(x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, down: PackedWeight) -> None:
+    """The inputs of a layer of experts."""
+    device, tokens = down.device, x.shape[:1]
+    check_tensor("x", x, (*tokens, down.shape[1]), device)
+    routing = (*tokens, *top_k_index.shape[-1:])
+    check_tensor("top_k_index", top_k_index, routing, device, INDEX_DTYPES)
+    check_tensor("top_k_weights", top_k_weights, routing, device)
+
+
 def check_transposable(weight: PackedWeight) -> tuple[int, int]:
     """For `x @ weight`: the width of the result, and that of x."""
     if weight.columns is not None or weight.spec.quantize_activations:

@@ -11,13 +11,15 @@ from torch import Tensor
 from qmoe_kernels.activation import SWIGLU, Activation, activation_from
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.adapter import NO_ADAPTER, Adapter
-from qmoe_kernels.ops.checks import INDEX_DTYPES, check_tensor, check_weight
+from qmoe_kernels.ops.checks import check_routing, check_tensor, check_weight
+from qmoe_kernels.ops.fused_banks import can_fuse, fused_banks
+from qmoe_kernels.ops.fused_gradient import FusedGradient, has_fused_gradient
 from qmoe_kernels.ops.library import define
 from qmoe_kernels.ops.settings import needs_gradient
 from qmoe_kernels.ops.stages import route, working_dtypes
 from qmoe_kernels.packed import PackedWeight, Weight, as_packed
 from qmoe_kernels.protocol.backend import get_backend
-from qmoe_kernels.protocol.operands import Experts
+from qmoe_kernels.protocol.operands import Bank, Experts
 from qmoe_kernels.tensor import QuantizedTensor
 
 
@@ -50,33 +52,55 @@ def fused_moe(
     ]
     down = as_packed(down)
     check_experts(segments, down, gate_up_bias, down_bias, activation)
-    (experts, hidden, _), device = down.shape, down.device
-    check_tensor("x", x, (*x.shape[:1], hidden), device)
-    routing = (x.shape[0], *top_k_index.shape[-1:])
-    check_tensor("top_k_index", top_k_index, routing, device, INDEX_DTYPES)
-    check_tensor("top_k_weights", top_k_weights, routing, device)
-
-    differentiable = needs_gradient(x, top_k_weights, gate_up_bias, down_bias)
-    if differentiable or adapter is not None or not is_fusable(segments, down):
-        adapter = adapter or NO_ADAPTER
-        adapter.check(x, (experts, sum(segment.shape[1] for segment in segments), hidden), down.shape)
-        differentiable = differentiable or adapter.needs_gradient
-        pairs = route(top_k_index, top_k_weights, experts, weight_on_input, adapter)
-        taken, given = working_dtypes(x.dtype, down, differentiable or weight_on_input)
-        rows = pairs.gather(x, taken)
-        projected = pairs.project(rows, segments, gate_up_bias, given)
-        inner = activation(pairs.adapt(projected, rows, adapter.gate_up)).to(taken)
-        results = pairs.project(inner, [down], down_bias, given)
-        return pairs.combine(pairs.adapt(results, inner, adapter.down)).to(x.dtype)
-    return _fused_moe(
-        *(x, top_k_index, top_k_weights, segments[0].operands, segments[0].key, down.operands, down.key),
-        *(max(layer_experts or 0, experts), gate_up_bias, down_bias, weight_on_input),
-        *activation.arguments,
+    check_routing(x, top_k_index, top_k_weights, down)
+    experts, hidden, _ = down.shape
+    differentiable, fusable = (
+        needs_gradient(x, top_k_weights, gate_up_bias, down_bias),
+        is_fusable(segments, down),
     )
+    if fusable and not differentiable and adapter is None:
+        return _fused_moe(
+            *(x, top_k_index, top_k_weights, segments[0].operands, segments[0].key, down.operands, down.key),
+            *(max(layer_experts or 0, experts), gate_up_bias, down_bias, weight_on_input),
+            *activation.arguments,
+        )
+    bank = Bank(segments, down, gate_up_bias, down_bias)
+
+    def stages(x: Tensor, shares: Tensor) -> Tensor:
+        return _by_stages(x, bank, top_k_index, shares, activation, weight_on_input, adapter or NO_ADAPTER)
+
+    if adapter is not None:
+        adapter.check(x, (experts, sum(segment.shape[1] for segment in segments), hidden), down.shape)
+    elif fusable:
+        layer = Experts(segments[0], down, experts, gate_up_bias, down_bias, activation, weight_on_input)
+        if has_fused_gradient(x, top_k_index, layer):
+            return FusedGradient.apply(x, top_k_weights, top_k_index, layer, stages)
+    elif not differentiable and can_fuse([bank]):
+        return fused_banks(x, [bank], top_k_index, top_k_weights, experts, activation, weight_on_input)
+    return stages(x, top_k_weights)
+
+
+def _by_stages(
+    x: Tensor,
+    bank: Bank,
+    index: Tensor,
+    shares: Tensor,
+    activation: Activation,
+    weight_on_input: bool,
+    adapter: Adapter,
+) -> Tensor:
+    differentiable = needs_gradient(x, shares, bank.gate_up_bias, bank.down_bias) or adapter.needs_gradient
+    pairs = route(index, shares, bank.down.shape[0], weight_on_input, adapter)
+    taken, given = working_dtypes(x.dtype, bank.down, differentiable or weight_on_input)
+    rows = pairs.gather(x, taken)
+    projected = pairs.project(rows, bank.gate_up, bank.gate_up_bias, given)
+    inner = activation(pairs.adapt(projected, rows, adapter.gate_up)).to(taken)
+    results = pairs.project(inner, [bank.down], bank.down_bias, given)
+    return pairs.combine(pairs.adapt(results, inner, adapter.down)).to(x.dtype)
 
 
 def is_fusable(gate_up: Sequence[PackedWeight], down: PackedWeight) -> bool:
-    """Whether the back end's fused kernel can run these weights. Others run stage by stage."""
+    """Whether every back end's fused kernel can run these weights."""
     plain = len(gate_up) == 1 and gate_up[0].columns is None and down.columns is None
     return plain and down.shape[2] > 0 and gate_up[0].spec.backend == down.spec.backend
 

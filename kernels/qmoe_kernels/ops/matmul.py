@@ -10,19 +10,25 @@ from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.checks import check_tensor, check_transposable
 from qmoe_kernels.ops.gather_matmul import gather_matmul
 from qmoe_kernels.ops.library import define
-from qmoe_kernels.ops.settings import Settings, applying, call_with, needs_gradient, read_call
+from qmoe_kernels.ops.settings import COARSE, Settings, applying, call_with, needs_gradient, read_call
 from qmoe_kernels.packed import PackedWeight, Weight, WeightSpec, as_packed
 from qmoe_kernels.protocol.backend import get_backend
 from qmoe_kernels.protocol.options import DEFAULTS
 
 
 def matmul(
-    x: Tensor, w: Weight, bias: Tensor | None = None, *, transpose: bool = True, **settings: Unpack[Settings]
+    x: Tensor,
+    w: Weight,
+    bias: Tensor | None = None,
+    *,
+    transpose: bool = True,
+    coarse: bool = False,
+    **settings: Unpack[Settings],
 ) -> Tensor:
     """`x @ w.T + bias` for x [..., K] and w [N, K], or `x @ w + bias` for x [..., N] if not `transpose`.
 
     A weight with leading axes broadcasts against x [..., M, K], and takes no bias. The result has the dtype
-    of x. Gradients reach x and bias.
+    of x. Gradients reach x and bias. With `coarse`, a plain `x @ w.T` may round x as `fused_moe` does.
     """
     w = as_packed(w)
     if len(w.shape) > 2:
@@ -43,7 +49,7 @@ def matmul(
         op = _differentiable if differentiable else _matmul
         out = call_with(op, arguments, settings, x.dtype, differentiable)
     else:
-        out = _matmul(*arguments, "")
+        out = _matmul(*arguments, COARSE if coarse and transpose else "")
     return out if x.ndim == 2 else out.view(*x.shape[:-1], rows)
 
 
@@ -52,6 +58,8 @@ def _kernel(
 ) -> Tensor:
     weight = PackedWeight.from_operands(operands, key)
     backend, empty = get_backend(weight.spec.backend), not x.numel() or 0 in weight.shape
+    if call == COARSE and not empty:
+        return backend.project_coarsely(x, weight, bias)
     if not call and not empty:
         return backend.matmul(x, weight, bias, DEFAULTS, transposed)
     with applying(call, x) as options:

@@ -31,6 +31,9 @@ class Settings(TypedDict, total=False):
 
 _NAMES = ("out_dtype", "epilogue", "dependent_launch", "label")
 
+COARSE = "coarse"
+"""A call with the default settings, whose inputs may be rounded as a fused MoE layer's are."""
+
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
@@ -67,7 +70,7 @@ def call_with(
 @functools.lru_cache(1024)
 def read_call(call: str) -> tuple[CallOptions, str]:
     """The options for the back end, and the label. Empty text means the defaults."""
-    if not call:
+    if call in ("", COARSE):
         return DEFAULTS, ""
     dtype, epilogue, dependent, label = call.split(";", 3)
     return CallOptions(

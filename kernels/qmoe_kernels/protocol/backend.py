@@ -1,7 +1,7 @@
 """What a back end provides. It must have the basic ops; the others are composed from those by default."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
@@ -13,7 +13,7 @@ from qmoe_kernels.backends import load_backend
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.packed import PackedWeight, WeightSpec, pack
 from qmoe_kernels.protocol.groups import counted_rows, expert_of_rows, group_ids, groups
-from qmoe_kernels.protocol.operands import Coded, Experts, Masked
+from qmoe_kernels.protocol.operands import Bank, Coded, Experts, Masked
 from qmoe_kernels.protocol.options import DEFAULTS, CallOptions, apply_elementwise
 from qmoe_kernels.quantizers.activations import quantize_rows
 from qmoe_kernels.quantizers.affine import round_affine
@@ -80,12 +80,66 @@ class Backend(ABC):
     def fused_moe(self, x: Tensor, layer: Experts, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """x [T, H], routing [T, k] -> [T, H]."""
 
+    def fuses_banks(self, banks: Sequence[Sequence[WeightSpec]]) -> bool:
+        """Whether `fused_banks` takes these: for each bank, the segments of gate and up, and then down."""
+        return False
+
+    def fused_banks(
+        self,
+        x: Tensor,
+        banks: Sequence[Bank],
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        experts: int,
+        activation: Activation,
+        weight_on_input: bool,
+    ) -> Tensor:
+        """`fused_moe` for a layer of so many `experts`. Those in no bank contribute nothing."""
+        raise NotImplementedError
+
+    def fuses_gradient(self, layer: Experts) -> bool:
+        """Whether the next two take this layer."""
+        return False
+
+    def fused_moe_forward(
+        self, x: Tensor, layer: Experts, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`fused_moe`, and the values of gate and up that its backward pass needs."""
+        raise NotImplementedError
+
+    def fused_moe_backward(
+        self, grad: Tensor, layer: Experts, top_k_index: Tensor, top_k_weights: Tensor, projected: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of x and of the router's weights."""
+        raise NotImplementedError
+
+    def project_coarsely(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        """`project`, which may round x as `fused_moe` does."""
+        return self.matmul(x, weight, bias, DEFAULTS, False)
+
+    def project_back(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        """x [M, N], weight [N, K] -> [M, K]."""
+        out = x.new_zeros(len(x), weight.shape[1], dtype=torch.float32)
+        for rows in row_chunks(weight):
+            out.addmm_(x[:, rows].float(), self.embedding(rows, weight, torch.float32))
+        return out.to(x.dtype)
+
+    def project_groups_back(
+        self, x: Tensor, weight: PackedWeight, offsets: Tensor, expert_ids: Tensor
+    ) -> Tensor:
+        """The same for `project_groups`."""
+        out = x.new_zeros(len(x), weight.shape[2])
+        for rows, expert in groups(offsets, expert_ids, len(x), weight.shape[0]):
+            out[rows] = self.project_back(x[rows], weight[expert])
+        return out
+
     def matmul(
         self, x: Tensor, weight: PackedWeight, bias: Tensor | None, options: CallOptions, transposed: bool
     ) -> Tensor:
         """`project` with options, or `x @ weight + bias` if `transposed`."""
         if transposed:
-            return options.finish(self._times_rows(x, weight) + (0 if bias is None else bias), x.dtype)
+            out = self.project_back(options.widen(x) if bias is None else x.float(), weight)
+            return options.finish(out if bias is None else out + bias, x.dtype)
         if options == DEFAULTS:
             return self.project(x, weight, bias)
         return options.finish(self.project(options.widen(x), weight, bias), x.dtype)
@@ -103,9 +157,7 @@ class Backend(ABC):
         """The same for `project_groups`. A `transposed` call has no bias."""
         expert_ids = group_ids(offsets, expert_ids)
         if transposed:
-            out = x.new_zeros(len(x), weight.shape[2], dtype=torch.float32)
-            for rows, expert in groups(offsets, expert_ids, len(x), weight.shape[0]):
-                out[rows] = self._times_rows(x[rows], weight[expert])
+            out = self.project_groups_back(options.widen(x), weight, offsets, expert_ids)
         else:
             out = self.project_groups(options.widen(x), weight, offsets, expert_ids, bias)
         out = options.finish(out, x.dtype)
@@ -182,13 +234,6 @@ class Backend(ABC):
         for index, target in enumerate(out):
             for rows in row_chunks(matrix := weight[index]):
                 target[rows] = self.embedding(rows, matrix, dtype)
-        return out
-
-    def _times_rows(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        """`x @ weight` in float32."""
-        out = x.new_zeros(len(x), weight.shape[1], dtype=torch.float32)
-        for rows in row_chunks(weight):
-            out.addmm_(x[:, rows].float(), self.embedding(rows, weight, torch.float32))
         return out
 
 

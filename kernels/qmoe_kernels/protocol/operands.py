@@ -1,5 +1,6 @@
 """Operands that are more than one tensor: codes with their scales, and the weights of a layer of experts."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -55,6 +56,16 @@ class Experts(NamedTuple):
     down_bias: Tensor | None = None
     activation: Activation = SWIGLU
     weight_on_input: bool = False
+
+
+class Bank(NamedTuple):
+    """Some of a layer's experts. `slots[expert + 1]` is its place here, or -1; by default, its number."""
+
+    gate_up: Sequence[PackedWeight]
+    down: PackedWeight
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    slots: Tensor | None = None
 
 
 class Masked(NamedTuple):

@@ -1,11 +1,33 @@
-"""The uneven collectives that expert dispatch and combine need and vLLM's CPU communicator lacks."""
+"""Collectives through shared memory, and the uneven ones that vLLM's CPU communicator lacks."""
+
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
+from qmoe_kernels.cpu.shared_ranks import SharedRanks
+from qmoe_kernels.tensor import FLOAT_DTYPES
+
 
 class HostCommunicator(CpuCommunicator):
+    """Tensor-parallel ranks meet twice in each layer, and gloo's sockets would take longer than the layer."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.shared = SharedRanks.join(self.cpu_group) if self.unique_name.startswith("tp") else None
+
+    def all_reduce(self, input_: Tensor) -> Tensor:
+        if self.shared is None or input_.dtype not in FLOAT_DTYPES:
+            return super().all_reduce(input_)
+        return self.shared.all_reduce(input_)
+
+    def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
+        if self.shared is None:
+            return super().all_gather(input_, dim)
+        dim %= input_.ndim
+        return self.shared.all_gather(input_).movedim(0, dim).flatten(dim, dim + 1)
+
     def all_gatherv(
         self, input_: Tensor | list[Tensor], dim: int = 0, sizes: list[int] | None = None
     ) -> Tensor | list[Tensor]:

@@ -171,6 +171,8 @@ class HostPlatform(CpuPlatform):
             parallel.distributed_executor_backend = "mp"
         if parallel.all2all_backend not in ("naive", "allgather_reducescatter"):
             raise unsupported(f"the all-to-all backend {parallel.all2all_backend}")
+        if parallel.distributed_executor_backend == "mp":
+            compat.sleep_between_steps()
         if parallel.enable_eplb:
             compat.allow_balancing_on_cpu(vllm_config)
 

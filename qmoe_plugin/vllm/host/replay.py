@@ -112,7 +112,8 @@ class _ValueReads(TorchFunctionMode):
 class Replayer:
     """Stands in for `model.forward`. If the model cannot be replayed, it tells `on_obstacle` once.
 
-    A pass that is made inside `undone()` leaves the model's recurrent states as they were.
+    A pass that is made inside `undone()` leaves the model's recurrent states as they were. Where ranks
+    share the model, `anyone` says whether any of them has set a flag: they must all make the same passes.
     """
 
     def __init__(
@@ -120,8 +121,9 @@ class Replayer:
         model: torch.nn.Module,
         on_obstacle: Callable[[str], None],
         undone: Callable[[], AbstractContextManager[None]] = nullcontext,
+        anyone: Callable[[bool], bool] = bool,
     ) -> None:
-        self._undone = undone
+        self._undone, self._anyone = undone, anyone
         self._model, self._forward, self._on_obstacle = model, model.forward, on_obstacle
         self.recordings: dict[tuple[Any, ...], Recording] = {}
         self._enabled = True
@@ -135,26 +137,36 @@ class Replayer:
 
     def __call__(self, **inputs: Any) -> Tensor:
         run = partial(self._forward, **inputs)
-        if not self._enabled or inputs["positions"].shape[-1] > MAX_TOKENS:
-            return run()
-        if self._count_hooks() > self._own_hooks:  # A replay would skip the user's.
+        if inputs["positions"].shape[-1] > MAX_TOKENS:
             return run()
         key = tuple((x.data_ptr(), x.shape) if isinstance(x, Tensor) else x for x in inputs.values())
+        # A replay would skip the user's hooks.
+        is_allowed = self._enabled and self._count_hooks() <= self._own_hooks
+        recording = self.recordings.pop(key, None) if is_allowed else None
+        is_unchecked = recording is not None and not recording.checked
+        if self._anyone(is_unchecked) and not is_unchecked:
+            self._rehearse(run, inputs)
+        if not is_allowed:
+            return run()
         self._last, self._repeats = key, self._repeats + 1 if key == self._last else 1
-        if (recording := self.recordings.pop(key, None)) is None:
+        if recording is None:
             return self._record(key, run) if self._repeats >= REPEATS else run()
         self.recordings[key] = recording  # The most recently used comes last.
         if recording.checked:
             return recording.replay()
-        # The first replay must give what the model does. Writing a token's cache entry twice is harmless.
-        given = [(x, x.clone()) for x in inputs.values() if isinstance(x, Tensor)]
-        with self._undone():
-            replayed = recording.replay()
-        for x, before in given:  # Embeddings that are passed in become the residual, which changes in place.
-            x.copy_(before)
+        replayed = self._rehearse(recording.replay, inputs)  # The first replay must give what the model does.
         output, recording.checked = run(), True
         if not torch.allclose(replayed, output, rtol=0, atol=0, equal_nan=True):
             self._give_up("a replay that differed from the model")
+        return output
+
+    def _rehearse(self, run: Callable[[], Tensor], inputs: dict[str, Any]) -> Tensor:
+        """A pass that leaves no trace. Writing a token's cache entry twice is harmless."""
+        given = [(x, x.clone()) for x in inputs.values() if isinstance(x, Tensor)]
+        with self._undone():
+            output = run()
+        for x, before in given:  # Embeddings that are passed in become the residual, which changes in place.
+            x.copy_(before)
         return output
 
     def _record(self, key: tuple[Any, ...], run: Callable[[], Tensor]) -> Tensor:

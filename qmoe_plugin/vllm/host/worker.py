@@ -10,6 +10,7 @@ import psutil
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  (turns streams and events into no-ops, for the imports below)
 from torch.nn.modules.module import register_module_module_registration_hook
+from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 from vllm.utils.cpu_resource_utils import get_available_memory, get_cgroup_memory_limit
 from vllm.utils.torch_utils import available_cpu_count, set_random_seed
@@ -17,6 +18,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from qmoe_kernels.cpu import numa
 from qmoe_kernels.errors import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint, open_checkpoint
 from qmoe_plugin.sizes import megabytes
@@ -48,16 +50,20 @@ class HostWorker(Worker):
         )
         return parallel.local_world_size * max(1, replicas)
 
-    def _set_threads(self) -> None:
+    def _count_threads(self) -> int:
         threads = int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0)
         if not threads:
             cores = min(available_cpu_count(), psutil.cpu_count(logical=False) or available_cpu_count())
             threads = max(1, cores // self._local_ranks)
-        torch.set_num_threads(threads)
+        return threads
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        self._set_threads()
+        self._threads, ranks = self._count_threads(), self._local_ranks
+        is_one_replica = ranks == self.parallel_config.local_world_size
+        if is_one_replica and (node := numa.bind_rank(self.local_rank, ranks)) is not None:
+            logger.info("This rank keeps to NUMA node %d.", node)
+        torch.set_num_threads(self._threads)
         ops.install()
         model = self.model_config
         if model.is_hybrid or model.has_inner_state or model.is_attention_free:
@@ -119,7 +125,7 @@ class HostWorker(Worker):
         )
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        self._set_threads()  # after loading, vLLM drops to the one thread that suits a GPU
+        torch.set_num_threads(self._threads)  # after loading, vLLM drops to the one thread that suits a GPU
         logger.info("Serving on the CPU with %d threads.", torch.get_num_threads())
         # One token, so that a model that needs a missing op fails now and not on the first request.
         self.execute_dummy_batch()
@@ -128,8 +134,10 @@ class HostWorker(Worker):
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def _replay_small_steps(self) -> None:
+        parallel, shared = self.parallel_config, getattr(get_tp_group().device_communicator, "shared", None)
         decides_in_python = (
-            self.parallel_config.world_size_across_dp > 1
+            parallel.world_size_across_dp > (shared.ranks if shared else 1)
+            or parallel.enable_eplb
             or self.lora_config is not None
             or self.cache_config.kv_sharing_fast_prefill
         )
@@ -139,6 +147,7 @@ class HostWorker(Worker):
                 model,
                 lambda cause: logger.info("Decode steps cannot be replayed, because of %s.", cause),
                 self._recurrent.states_restored if self._recurrent else nullcontext,
+                shared.anyone if shared else bool,
             )
 
     def reload_weights(

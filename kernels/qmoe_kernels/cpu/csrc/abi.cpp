@@ -2,6 +2,10 @@
 
 #include <string_view>
 
+#if defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 static thread_local std::string last_error;
 
 void qmoe::set_error(const char* message) { last_error = message; }
@@ -22,6 +26,7 @@ QMOE_EXPORT int qmoe_supports(const char* name) {
     return avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
 #elif defined(__aarch64__)
   if (isa == "neon") return true;
+  if (isa == "neon-dot") return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #endif
   return isa == "portable";
 }

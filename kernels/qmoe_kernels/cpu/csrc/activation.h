@@ -7,7 +7,7 @@ namespace qmoe {
 
 enum class Nonlinearity : int64_t { SILU, GELU, GELU_TANH, RELU, RELU2 };
 
-// `_Activation` in ops.py.
+// `_Activation` in moe.py.
 struct Activation {
   Nonlinearity function;
   int64_t gated;
@@ -38,6 +38,31 @@ struct Activation {
       case Nonlinearity::RELU: return each([](f32v x) { return max(f32v{}, x); });
       default: return each([](f32v x) { return max(f32v{}, x) * max(f32v{}, x); });
     }
+  }
+
+  struct Slopes {
+    f32v value, by_gate, by_up;
+  };
+
+  // The value and its derivatives, for an activation with neither caps nor `limit_after`.
+  QMOE_INLINE Slopes slopes(f32v gate, f32v up) const {
+    const f32v x = gated ? min(splat(limit), gate) : gate;
+    f32v factor, growth;  // The function is x * factor, and `growth` is x times the factor's derivative.
+    if (function == Nonlinearity::GELU) {
+      factor = normal_cdf(x), growth = x * exp(x * x * -0.5f) * 0.39894228f;
+    } else if (function == Nonlinearity::RELU || function == Nonlinearity::RELU2) {
+      growth = function == Nonlinearity::RELU ? f32v{} : max(f32v{}, x);
+      factor = function == Nonlinearity::RELU ? (x > 0.f ? splat(1) : f32v{}) : growth;
+    } else {
+      const f32v cubic = function == Nonlinearity::SILU ? f32v{} : x * x * 0.044715f;
+      const f32v linear = x * (function == Nonlinearity::SILU ? alpha : 1.59576912f);
+      factor = 1.f / (1.f + exp(-linear * (1.f + cubic)));
+      growth = factor * (1.f - factor) * linear * (1.f + 3.f * cubic);
+    }
+    if (!gated) return {x * factor, factor + growth, f32v{}};
+    const f32v other = max(splat(-limit), min(splat(limit), up)) + up_offset;
+    return {x * factor * other, gate > limit ? f32v{} : (factor + growth) * other,
+            abs(up) > limit ? f32v{} : x * factor};
   }
 
  private:

@@ -6,8 +6,8 @@ namespace qmoe {
 namespace {
 
 // The tokens [start, stop).
-void dequantize_rows(const Format& format, const char* weights, const float* row_scale, Indices ids,
-                     int64_t start, int64_t stop, DType dtype, char* out) {
+void look_up(const Format& format, const char* weights, const float* row_scale, Indices ids, int64_t start,
+             int64_t stop, DType dtype, char* out) {
   for (int64_t first = 0; first < format.columns; first += format.span) {
     const int64_t count = std::min(format.span, format.columns - first);
     f32v columns[kMaxSpan];
@@ -43,7 +43,7 @@ QMOE_EXPORT int qmoe_embedding(const Format* format, const char* weights, const 
                                 std::to_string(format->rows) + " rows");
 #pragma omp parallel for if (tokens > kBand)
     for (int64_t start = 0; start < tokens; start += kBand)
-      dequantize_rows(*format, weights, row_scale, rows, start, std::min(start + kBand, tokens), dtype, out);
+      look_up(*format, weights, row_scale, rows, start, std::min(start + kBand, tokens), dtype, out);
   });
 }
 

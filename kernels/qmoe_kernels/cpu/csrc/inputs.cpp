@@ -85,7 +85,7 @@ void InputLayout::prepare(const void* values, DType dtype, int64_t first, int64_
 
 // The arithmetic that a weight gets, for reports.
 QMOE_EXPORT int qmoe_product(const Format* format, DType activations, int64_t of_experts, Product* out) {
-  *out = choose_product(*format, activations, of_experts ? Role::EXPERT_INPUT : Role::DENSE);
+  *out = choose_product(*format, activations, of_experts ? Role::COARSE : Role::DENSE);
   return 0;
 }
 

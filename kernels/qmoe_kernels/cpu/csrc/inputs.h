@@ -29,8 +29,9 @@ struct GroupHeader {
 // of zero, and half of its values in each plane, as floats.
 enum class Precision : char { PLAIN = 0, REFINED = 1, UNROUNDED = 2 };
 
-// Only an MoE layer's own projections may take int8. Its intermediate values have long tails by nature.
-enum class Role { DENSE, EXPERT_INPUT, EXPERT_INTERMEDIATE };
+// DENSE inputs never take int8, and COARSE ones may. An expert's intermediate values have long tails by
+// nature.
+enum class Role { DENSE, COARSE, EXPERT_INTERMEDIATE };
 
 class InputLayout {
  public:

@@ -63,6 +63,20 @@ QMOE_INLINE int count_above(f32v v, float limit) {
 QMOE_INLINE int count_above(f32v v, float limit) { return -reduce_sum(v > limit); }
 #endif
 
+// Sixteen signed bytes. `reorder` gives bytes[order[i]], and `sum_halves` the sums of each eight, plus 1024.
+#if defined(QMOE_AVX512) || defined(QMOE_AVX2)
+using Bytes = __m128i;
+QMOE_INLINE Bytes reorder(Bytes bytes, Bytes order) { return _mm_shuffle_epi8(bytes, order); }
+QMOE_INLINE auto sum_halves(Bytes bytes) { return _mm_sad_epu8(bytes ^ _mm_set1_epi8(-128), Bytes{}); }
+#elif defined(QMOE_DOT)
+using Bytes = uint8x16_t;
+QMOE_INLINE Bytes reorder(Bytes bytes, Bytes order) { return vqtbl1q_u8(bytes, order); }
+QMOE_INLINE auto sum_halves(Bytes bytes) { return vpaddlq_u32(vpaddlq_u16(vpaddlq_u8(bytes ^ 0x80))); }
+QMOE_INLINE Bytes low_bytes(const i32v (&v)[4]) {
+  return vuzp1q_u8(Bytes(vuzp1q_u16(u16v(v[0]), u16v(v[1]))), Bytes(vuzp1q_u16(u16v(v[2]), u16v(v[3]))));
+}
+#endif
+
 // The low byte of each int16 of `low`, under the high byte of that of `high`.
 QMOE_INLINE u16v join_bytes(u16v low, u16v high) {
 #if defined(QMOE_AVX2)

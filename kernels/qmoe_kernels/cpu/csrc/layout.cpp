@@ -1,6 +1,7 @@
 // Moves a weight between the layouts of `QuantizedTensor` and format.h. One routine serves both directions.
-#include "format.h"
-#include "simd.h"
+#include "layout.h"
+
+#include "shuffles.h"
 
 namespace qmoe {
 namespace {
@@ -25,41 +26,62 @@ QMOE_INLINE void move_unit(char* unit, int row, char* codes) {
   });
 }
 
-template <bool Packing>
-QMOE_INLINE void move_value(char* packed, char* plain, int64_t bytes) {
-  if (bytes == 4) move<Packing>(packed, plain, 4);
-  else if (bytes == 2) move<Packing>(packed, plain, 2);
-  else if (bytes == 1) move<Packing>(packed, plain, 1);
+// The order in which a lane takes the 16-bit words of a row's units: one from each bit stream in turn.
+template <int Bits>
+constexpr int word_order(int i) {
+  return i / Bits * Bits + i % Bits / 2 + i % 2 * (Bits / 2);
+}
+
+// Packs a whole band's leading units, a square of lanes at a time. Returns how many that was.
+template <Element E, int Bits>
+int64_t transpose_units(const Format& format, const char* codes, int64_t row_bytes, char* band) {
+  constexpr int kLines = Bits / 2, kUnits = kLanes / kLines;
+  const int64_t squares = row_bytes / sizeof(u32v), span_units = format.span / kUnit;
+  char* unit = band + format.header_bytes;
+  for (int64_t at = 0, in_span = 0; at < squares; ++at) {
+    char* units[kUnits];
+    QMOE_UNROLL (u, kUnits) {
+      units[u] = unit, unit += kBand * kUnit * Bits / 8;
+      if (++in_span == span_units) in_span = 0, unit += format.header_bytes;
+    }
+    for (int row = 0; row < kBand; row += kLanes) {
+      u32v square[kLanes];
+      QMOE_UNROLL (i, kLanes) {
+        const char* from = codes + (row + i) * row_bytes + at * sizeof(u32v);
+        const auto words = read<Vector<uint16_t, 2 * kLanes>>(from);
+        __builtin_prefetch(from + kBand * row_bytes, 0, 2);
+        square[i] = u32v(E == Element::E4M3 ? words : shuffle<word_order<Bits>>(words, words));
+      }
+      transpose(square);
+      QMOE_UNROLL (i, kLanes) {
+        char* line = units[i / kLines] + i % kLines * 4 * kBand;
+        if constexpr (E == Element::E4M3) {
+          write(line + 2 * row, __builtin_convertvector(square[i], u16h));
+          write(line + 2 * (kBand + row), __builtin_convertvector(square[i] >> 16, u16h));
+        } else {
+          write(line + 4 * row, square[i]);
+        }
+      }
+    }
+  }
+  return squares * kUnits;
 }
 
 template <bool Packing, Element E, int Bits>
-void move_band(const Format format, const Plain plain, int64_t matrix, int64_t first, char* band) {
-  const int64_t row_bytes = ceil_div(format.columns * Bits, 8),
-                across = ceil_div(format.columns, format.block_k);
-  const int64_t shift_bytes = format.header_bytes / kBand - format.scale_bytes;
-  const int height = std::min<int64_t>(kBand, format.rows - first);
+void move_codes(const Format format, char* rows, int height, char* band) {
+  const int64_t row_bytes = ceil_div(format.columns * Bits, 8), span_units = format.span / kUnit;
   if (Packing && height < kBand) std::memset(band, 0, format.band_bytes);
-  int64_t blocks[kBand];  // each row's first block, or -1 if another row writes it back
-  for (int row = 0; row < height; ++row) {
-    const bool skipped = !Packing && (first + row) % format.block_n;
-    blocks[row] =
-        skipped ? -1
-                : (matrix * ceil_div(format.rows, format.block_n) + (first + row) / format.block_n) * across;
-  }
+  int64_t done = 0;
+  if constexpr (Packing && std::has_single_bit(unsigned(Bits)))
+    if (height == kBand) done = transpose_units<E, Bits>(format, rows, row_bytes, band);
 
-  for (int64_t column = 0; column < format.columns; column += format.span, band += format.span_bytes()) {
-    const int64_t start = column * Bits / 8, stop = std::min(row_bytes, start + format.span * Bits / 8);
-    const int64_t block = column / format.block_k;
+  for (int64_t span = done / span_units; span < format.spans(); done = ++span * span_units) {
+    const int64_t stop = std::min(row_bytes, (span + 1) * span_units * 2 * Bits);
+    char* start = band + span * format.span_bytes() + format.header_bytes +
+                  (done - span * span_units) * format.unit_bytes();
     for (int row = 0; row < height; ++row) {
-      if (const int64_t at = blocks[row] + block; blocks[row] >= 0) {
-        move_value<Packing>(band + row * format.scale_bytes, plain.scales + at * format.scale_bytes,
-                            format.scale_bytes);
-        move_value<Packing>(band + kBand * format.scale_bytes + row * shift_bytes,
-                            plain.shifts + at * shift_bytes, shift_bytes);
-      }
-      char *codes = plain.codes + (matrix * format.rows + first + row) * row_bytes,
-           *unit = band + format.header_bytes;
-      int64_t byte = start;
+      char *codes = rows + row * row_bytes, *unit = start;
+      int64_t byte = done * 2 * Bits;
       for (; byte + 2 * Bits <= stop; byte += 2 * Bits, unit += format.unit_bytes())
         move_unit<Packing, E, Bits>(unit, row, codes + byte);
       if (byte < stop) {
@@ -72,38 +94,75 @@ void move_band(const Format format, const Plain plain, int64_t matrix, int64_t f
   }
 }
 
+// One field of a band's headers, such as the scales. `values` is the first header's, and `grid` the matrix's.
+template <bool Packing>
+void move_field(const Format format, char* grid, int64_t bytes, int64_t first, int height, char* values) {
+  const int64_t across = ceil_div(format.columns, format.block_k), spans = format.spans(),
+                span_bytes = format.span_bytes();
+  unroll<3>([&](auto power) {
+    constexpr int kBytes = 1 << power;
+    for (int row = 0; bytes == kBytes && row < height; ++row) {
+      if (!Packing && (first + row) % format.block_n) continue;  // Another row writes its blocks back.
+      char *plain = grid + (first + row) / format.block_n * across * kBytes, *packed = values + row * kBytes;
+      for (int64_t span = 0, in_block = 0; span < spans; ++span, packed += span_bytes) {
+        move<Packing>(packed, plain, kBytes);
+        if ((in_block += format.span) >= format.block_k) in_block = 0, plain += kBytes;
+      }
+    }
+  });
+}
+
 template <bool Packing>
 void move_all(const Format& format, const Plain& plain, char* packed) {
   const auto mover =
-      with_code(format, [](auto element, auto bits) { return &move_band<Packing, element, bits>; });
+      with_code(format, [](auto element, auto bits) { return &move_codes<Packing, element, bits>; });
   const int64_t bands = 2 * format.panels(), count = format.matrices * bands;
+  const int64_t row_bytes = ceil_div(format.columns * format.bits, 8);
+  const int64_t blocks = ceil_div(format.rows, format.block_n) * ceil_div(format.columns, format.block_k);
+  const int64_t scale_bytes = format.scale_bytes, shift_bytes = format.header_bytes / kBand - scale_bytes;
 #pragma omp parallel for if (count * format.band_bytes > 1 << 18)
-  for (int64_t band = 0; band < count; ++band) {
-    const int64_t matrix = band / bands, first = band % bands * kBand;
-    mover(format, plain, matrix, first, packed + format.band_offset(matrix, first));
+  for (int64_t job = 0; job < count; ++job) {
+    const int64_t matrix = job / bands, first = job % bands * kBand;
+    const int height = std::clamp<int64_t>(format.rows - first, 0, kBand);
+    char* band = packed + format.band_offset(matrix, first);
+    mover(format, plain.codes + (matrix * format.rows + std::min(first, format.rows)) * row_bytes, height,
+          band);
+    move_field<Packing>(format, plain.scales + matrix * blocks * scale_bytes, scale_bytes, first, height,
+                        band);
+    move_field<Packing>(format, plain.shifts + matrix * blocks * shift_bytes, shift_bytes, first, height,
+                        band + kBand * scale_bytes);
   }
-}
-
-// The kernels read E4M3 without a case for NaN, so a weight that holds one must not reach them.
-void refuse_nan(const char* name, const char* codes, int64_t count) {
-  using Bytes = Vector<int8_t, 4 * kLanes>;
-  Bytes found{};
-  int64_t i = 0;
-  for (; i + 4 * kLanes <= count; i += 4 * kLanes) found |= (read<Bytes>(codes + i) & 0x7f) == 0x7f;
-  for (; i < count; ++i) found[0] |= (codes[i] & 0x7f) == 0x7f;
-  if (reduce_max(u32v(found)))
-    throw std::invalid_argument(std::string("a weight's E4M3 ") + name + " hold NaN (byte 0x7F or 0xFF)");
 }
 
 }  // namespace
 
+void pack_codes(const Format& format, const char* codes, int height, char* band) {
+  with_code(format, [&](auto element, auto bits) {
+    move_codes<true, element, bits>(format, const_cast<char*>(codes), height, band);
+  });
+}
+
+bool has_nan(const char* codes, int64_t count) {
+  using Codes = Vector<int8_t, 4 * kLanes>;
+  Codes found{};
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) found |= (read<Codes>(codes + i) & 0x7f) == 0x7f;
+  bool in_tail = false;
+  for (; i < count; ++i) in_tail |= (codes[i] & 0x7f) == 0x7f;
+  return in_tail || reduce_max(u32v(found));
+}
+
+void refuse_nan(const char* name) {
+  throw std::invalid_argument(std::string("a weight's E4M3 ") + name + " hold NaN (byte 0x7F or 0xFF)");
+}
+
 QMOE_EXPORT int qmoe_pack(const Format* format, char* packed, char* codes, char* scales, char* shifts) {
   return guarded([&] {
-    if (format->element == Element::E4M3)
-      refuse_nan("codes", codes, format->matrices * format->rows * format->columns);
+    if (format->element == Element::E4M3 && has_nan(codes, format->matrices * format->rows * format->columns))
+      refuse_nan("codes");
     const int64_t blocks =
         ceil_div(format->rows, format->block_n) * ceil_div(format->columns, format->block_k);
-    if (format->scale == ScaleType::E4M3) refuse_nan("scales", scales, format->matrices * blocks);
+    if (format->scale == ScaleType::E4M3 && has_nan(scales, format->matrices * blocks)) refuse_nan("scales");
     move_all<true>(*format, {codes, scales, shifts}, packed);
   });
 }

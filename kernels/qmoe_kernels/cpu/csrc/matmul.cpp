@@ -4,6 +4,7 @@
 
 #include "jobs.h"
 #include "projection.h"
+#include "transposed.h"
 
 namespace qmoe {
 namespace {
@@ -48,25 +49,72 @@ void multiply_blocks(const Projection& weight, const std::vector<Block>& blocks,
   }
 }
 
+// The same for `x @ w`, with runs of spans in place of panels.
+void multiply_transposed(const Transposed& weight, const std::vector<Block>& blocks, const char* x,
+                         int64_t tokens, void* out) {
+  if (blocks.empty()) return;
+  const Format& format = weight.format;
+  const int64_t spans = format.spans(), height = std::ranges::max(blocks, {}, &Block::count).count;
+  const int64_t most = weight.most_spans(height), stride = most * format.span + kUnit;
+  Jobs all_jobs(blocks.size() * spans, spans, most, tokens);
+  const FloatRows inputs(tokens, format.rows);
+  const Buffer<float> scratches(omp_get_max_threads() * height * stride);
+
+#pragma omp parallel if (tokens * format.rows * format.columns > kThreadedWork)
+  {
+#pragma omp for
+    for (int64_t token = 0; token < tokens; ++token) inputs.fill(token, x, weight.activations);
+
+    float* scratch = scratches.get() + omp_get_thread_num() * height * stride;
+    Jobs::Taker jobs(all_jobs);
+    while (const auto job = jobs.take()) {
+      const Block& block = blocks[job.first / spans];
+      const int64_t first = job.first % spans * format.span,
+                    width = std::min(job.count * format.span, format.columns - first);
+      const float* rows[kMaxTokens];
+      float* totals[kMaxTokens];
+      for (int m = 0; m < block.count; ++m)
+        rows[m] = inputs[block.first + m], totals[m] = scratch + m * stride;
+      std::fill_n(scratch, block.count * stride, 0.f);
+      weight.multiply(block.expert, rows, block.count, first, width, totals);
+      for (int m = 0; m < block.count; ++m)
+        store_as(weight.activations, out, (block.first + m) * format.columns + first, totals[m], width);
+    }
+  }
+}
+
+// `_Product` in ops.py. A TRANSPOSED product has no bias.
+enum class Kind : int64_t { PLAIN, COARSE, TRANSPOSED };
+
+void multiply(Kind kind, const Format& format, const char* weights, const float* row_scale, const char* bias,
+              DType bias_dtype, const std::vector<Block>& blocks, const char* x, DType dtype, int64_t tokens,
+              void* out) {
+  if (kind == Kind::TRANSPOSED)
+    return multiply_transposed({format, weights, row_scale, dtype}, blocks, x, tokens, out);
+  const Role role = kind == Kind::COARSE ? Role::COARSE : Role::DENSE;
+  multiply_blocks({format, weights, row_scale, bias, bias_dtype, dtype, role}, blocks, x, dtype, tokens, out);
+}
+
 }  // namespace
 
 QMOE_EXPORT int qmoe_matmul(const Format* format, const char* weights, const float* row_scale,
                             const char* bias, DType bias_dtype, const char* x, DType dtype, int64_t tokens,
-                            char* out) {
+                            char* out, Kind kind) {
   return guarded([&] {
     std::vector<Block> blocks;
     add_blocks(blocks, 0, 0, tokens);
-    multiply_blocks({*format, weights, row_scale, bias, bias_dtype, dtype}, blocks, x, dtype, tokens, out);
+    multiply(kind, *format, weights, row_scale, bias, bias_dtype, blocks, x, dtype, tokens, out);
   });
 }
 
 QMOE_EXPORT int qmoe_grouped_matmul(const Format* format, const char* weights, const float* row_scale,
                                     const char* bias, DType bias_dtype, const char* x, DType dtype,
                                     int64_t tokens, char* out, const void* offsets, DType offsets_dtype,
-                                    const void* ids, DType ids_dtype, int64_t groups) {
+                                    const void* ids, DType ids_dtype, int64_t groups, Kind kind) {
   return guarded([&] {
     const Indices edges{offsets, offsets_dtype}, experts{ids, ids_dtype};
-    const int64_t out_bytes = format->rows * float_bytes(dtype);
+    const int64_t out_bytes =
+        (kind == Kind::TRANSPOSED ? format->columns : format->rows) * float_bytes(dtype);
     std::vector<Block> blocks;
     int64_t covered = 0;
     const auto clear_until = [&](int64_t row) {
@@ -83,7 +131,7 @@ QMOE_EXPORT int qmoe_grouped_matmul(const Format* format, const char* weights, c
       covered = stop;
     }
     clear_until(tokens);
-    multiply_blocks({*format, weights, row_scale, bias, bias_dtype, dtype}, blocks, x, dtype, tokens, out);
+    multiply(kind, *format, weights, row_scale, bias, bias_dtype, blocks, x, dtype, tokens, out);
   });
 }
 

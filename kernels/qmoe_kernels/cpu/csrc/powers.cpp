@@ -4,22 +4,25 @@
 namespace qmoe {
 namespace {
 
-// The sums of squares of a span's columns over the rows [start, stop), in one order on every instruction set.
+constexpr int kRun = 2 * kMaxSpan;
+
+// The sums of squares of `width` <= kRun columns over the rows [start, stop), in one order on every
+// instruction set.
 void sum_squares(const Format& format, const char* weights, int64_t matrix, int64_t start, int64_t stop,
-                 int64_t first, float* out) {
-  const int count = std::min(format.span, format.columns - first);
-  alignas(64) float sums[kMaxSpan][kBand] = {};
-  f32v columns[kMaxSpan];
+                 int64_t first, int width, float* out) {
+  alignas(64) float sums[kRun][kBand] = {};
+  f32v columns[kRun];
+  i32v lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   for (int64_t row = start / kLanes * kLanes; row < stop; row += kLanes) {
-    i32v inside{};
-    for (int lane = 0; lane < kLanes; ++lane) inside[lane] = -(start <= row + lane && row + lane < stop);
-    dequantize_columns(format, weights, matrix, row, first, count, columns);
-    for (int k = 0; k < count; ++k) {
+    const i32v inside = (lanes >= int32_t(start - row)) & (lanes < int32_t(stop - row));
+    dequantize_columns(format, weights, matrix, row, first, width, columns);
+    for (int k = 0; k < width; ++k) {
       float* sum = sums[k] + row % kBand;
       store(sum, load(sum) + f32v(i32v(columns[k] * columns[k]) & inside));
     }
   }
-  for (int k = 0; k < count; ++k) out[k] = reduce_sum(read<Vector<float, kBand>>(sums[k]));
+  for (int k = 0; k < width; ++k) out[k] = reduce_sum(read<Vector<float, kBand>>(sums[k]));
 }
 
 // Sums that float32 cannot hold give zeros, with which no input is rounded.
@@ -38,16 +41,17 @@ QMOE_EXPORT int qmoe_measure_powers(const Format* of, char* packed) {
   return guarded([&] {
     const Format& format = *of;
     if (!format.power_bytes) return;
-    const int64_t halves = 2 * format.matrices, spans = format.spans();
+    const int64_t halves = 2 * format.matrices, run = kRun / format.span * format.span,
+                  runs = ceil_div(format.columns, run);
     const Buffer<float> sums(halves * format.columns);
 #pragma omp parallel if (halves * format.stream_bytes() > 1 << 18)
     {
 #pragma omp for
-      for (int64_t job = 0; job < halves * spans; ++job) {
-        const int64_t half = job / spans, first = job % spans * format.span;
+      for (int64_t job = 0; job < halves * runs; ++job) {
+        const int64_t half = job / runs, first = job % runs * run;
         const int64_t start = half % 2 * (format.rows / 2);
         sum_squares(format, packed, half / 2, start, start + ceil_div(format.rows, 2), first,
-                    sums.get() + half * format.columns + first);
+                    std::min(run, format.columns - first), sums.get() + half * format.columns + first);
       }
 #pragma omp for
       for (int64_t half = 0; half < halves; ++half) {

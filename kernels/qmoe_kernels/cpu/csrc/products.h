@@ -55,7 +55,7 @@ class Int16Sums {
 #endif
 };
 
-#if defined(QMOE_AVX512) || defined(QMOE_AVX2)
+#if defined(QMOE_AVX512) || defined(QMOE_AVX2) || defined(QMOE_DOT)
 #define QMOE_INT8
 
 // Unsigned int8 weights times signed int8 inputs, summed exactly.
@@ -67,12 +67,16 @@ class Int8Sums {
   static constexpr int kSteps = kUnit / 4;
   static constexpr bool kSplits = kHasVnni;
 
-#if defined(QMOE_AVX512)
+#if !defined(QMOE_AVX2)
   static constexpr int kMostBits = 6;
   static constexpr int longest_group(int) { return kMaxSpan; }
   static constexpr int32_t starting_at(int32_t first, int32_t second) { return first + second; }
   QMOE_INLINE void add(i32v a, i32v b) {
+#if defined(QMOE_DOT)
+    sums_ = vdotq_s32(sums_, int8x16_t(a), int8x16_t(b));  // The weights are below 128.
+#else
     sums_ = i32v(_mm512_dpbusd_epi32(__m512i(sums_), __m512i(a), __m512i(b)));
+#endif
   }
   QMOE_INLINE void merge(Int8Sums other) { sums_ += other.sums_; }
   QMOE_INLINE f32v total() const { return to_floats(sums_); }

@@ -5,8 +5,9 @@
 namespace qmoe {
 
 void add_blocks(std::vector<Block>& blocks, int64_t expert, int64_t start, int64_t stop) {
-  for_even_runs(start, stop, kMaxTokens,
-                [&](int64_t first, int count) { blocks.push_back({expert, first, count}); });
+  for_even_runs(start, stop, kMaxTokens, [&](int64_t first, int count) {
+    blocks.push_back({expert, first, count});
+  });
 }
 
 bool is_expert(int64_t id, int64_t experts) {
@@ -23,17 +24,21 @@ const char* Projection::matrix(int64_t expert) const {
 }
 
 void Projection::sum(Place place, Place next, const char* const* rows, int count, PanelRow* out) const {
-  const int64_t first = place.panel * kPanel, next_row = next.expert * format.rows + next.panel * kPanel;
+  const Projection& ahead = next.of ? *next.of : *this;
+  const int64_t first = place.panel * kPanel, next_row = next.panel * kPanel;
   for (int n : {0, kBand, kPanel - 1}) {
-    if (row_scale_) __builtin_prefetch(row_scale_ + next_row + n);
-    if (bias_) __builtin_prefetch(bias_ + (next_row + n) * float_bytes(bias_dtype_));
+    if (ahead.row_scale_)
+      __builtin_prefetch(ahead.row_scale_ + next.expert * ahead.format.rows + next_row + n);
+    if (ahead.bias_)
+      __builtin_prefetch(ahead.bias_ +
+                         (next.expert * ahead.bias_rows_ + next_row + n) * float_bytes(ahead.bias_dtype_));
   }
   if (format.element == Element::FLOAT) {
     const char* values = matrix(place.expert) + first * format.columns * format.scale_bytes;
     return multiply_floats(format, values, std::min<int64_t>(kPanel, format.rows - first), rows, count, out);
   }
   const Panel panel{format, matrix(place.expert) + format.band_offset(0, first),
-                    matrix(next.expert) + format.band_offset(0, next.panel * kPanel)};
+                    ahead.matrix(next.expert) + ahead.format.band_offset(0, next_row)};
   std::memset(out, 0, count * inputs.planes * sizeof(PanelRow));
 #if defined(QMOE_INT8)
   if (inputs.product == Product::INT8) return multiply_int8(panel, inputs, rows, count, out);
@@ -82,12 +87,13 @@ void Projection::add_unrounded(Place place, const char* const* rows, int count, 
 }
 
 void Projection::load_terms(Place place, float* scales, float* biases) const {
-  const int64_t first = place.expert * format.rows + place.panel * kPanel,
-                height = format.rows - place.panel * kPanel;
+  const int64_t first = place.panel * kPanel, height = format.rows - first;
   for (int n = 0; n < kPanel && n < height; n += kLanes) {
-    if (row_scale_) store(scales + n, load(row_scale_ + first + n, height - n));
+    if (row_scale_) store(scales + n, load(row_scale_ + place.expert * format.rows + first + n, height - n));
     with_float_type(bias_dtype_, [&]<class T>(T) {
-      if (bias_) store(biases + n, load(reinterpret_cast<const T*>(bias_) + first + n, height - n));
+      if (bias_)
+        store(biases + n,
+              load(reinterpret_cast<const T*>(bias_) + place.expert * bias_rows_ + first + n, height - n));
     });
   }
 }

@@ -19,8 +19,12 @@ void add_blocks(std::vector<Block>& blocks, int64_t expert, int64_t start, int64
 // False for -1 and `experts`, which mean no expert. Throws for any other id out of range.
 bool is_expert(int64_t id, int64_t experts);
 
+class Projection;
+
+// A panel of one expert. One that is only to be prefetched may be `of` another projection.
 struct Place {
   int64_t expert, panel;
+  const Projection* of = nullptr;
 };
 
 // Matrices that lie apart, and need be in memory only while they are multiplied. Their powers always are,
@@ -33,15 +37,18 @@ struct Scattered {
 
 class Projection {
  public:
+  // Experts' biases are `bias_rows` apart, if that is not the format's rows.
   Projection(const Format& format, const char* weights, const float* row_scale, const char* bias,
-             DType bias_dtype, DType activations, Role role = Role::DENSE, const Scattered* apart = nullptr)
+             DType bias_dtype, DType activations, Role role = Role::DENSE, int64_t bias_rows = 0,
+             const Scattered* apart = nullptr)
       : format(format),
         inputs(apart ? *apart->powers_format : format, apart ? apart->powers : weights, activations, role),
         weights_(weights),
         matrices_(apart ? apart->matrices : nullptr),
         row_scale_(row_scale),
         bias_(bias),
-        bias_dtype_(bias_dtype) {}
+        bias_dtype_(bias_dtype),
+        bias_rows_(bias_rows ? bias_rows : format.rows) {}
 
   // Calls `use(m, n, v)` for each m < count <= kMaxTokens and each vector of the panel's rows, where lane i
   // of v is
@@ -80,6 +87,7 @@ class Projection {
   const float* row_scale_;
   const char* bias_;
   DType bias_dtype_;
+  int64_t bias_rows_;
 };
 
 constexpr int64_t float_bytes(DType dtype) { return dtype == DType::F32 ? 4 : 2; }

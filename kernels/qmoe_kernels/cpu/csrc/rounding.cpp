@@ -150,11 +150,11 @@ class Int8Rounding {
       : layout_(layout),
         zero_(constant_zero(format, Product::INT8)),
         factor_(constant_factor(format)),
-        spread_(role == Role::EXPERT_INPUT ? kInputSpread : kIntermediateSpread),
-        tolerance_(role == Role::EXPERT_INPUT ? kInputTolerance : kIntermediateTolerance) {
+        spread_(role == Role::COARSE ? kInputSpread : kIntermediateSpread),
+        tolerance_(role == Role::COARSE ? kInputTolerance : kIntermediateTolerance) {
     int8_t columns[kUnit];
     QMOE_UNROLL (at, kUnit) columns[at] = int8_column(format.bits, at / 4, at % 4);
-    order_ = read<__m128i>(columns);
+    order_ = read<Bytes>(columns);
   }
 
   QMOE_INLINE void write_group(Group& group) const {
@@ -184,13 +184,13 @@ class Int8Rounding {
 
   // For values of at most 127.
   QMOE_INLINE void write_plane(const f32v (&values)[kVectors], float scale, char* out) const {
-    __m128i sums{};
+    decltype(sum_halves(Bytes{})) sums{};
     QMOE_UNROLL (unit, Size / kUnit) {
       i32v levels[kUnitVectors];
       QMOE_UNROLL (v, kUnitVectors) levels[v] = i32v(values[unit * kUnitVectors + v] + kRounder);
-      const __m128i bytes = low_bytes(levels);
-      sums += _mm_sad_epu8(bytes ^ _mm_set1_epi8(-128), __m128i{});
-      write(out + sizeof(GroupHeader) + unit * kUnit, _mm_shuffle_epi8(bytes, order_));
+      const Bytes bytes = low_bytes(levels);
+      sums += sum_halves(bytes);
+      write(out + sizeof(GroupHeader) + unit * kUnit, reorder(bytes, order_));
     }
     const int32_t bias = 128 * Size / 2, first = sums[0] - bias, second = sums[1] - bias;
     write(out, GroupHeader{scale, Int8Sums::starting_at(-zero_ * first, -zero_ * second),
@@ -200,7 +200,7 @@ class Int8Rounding {
   const InputLayout& layout_;
   const int zero_;
   const float factor_, spread_, tolerance_;
-  __m128i order_;  // of a unit's columns
+  Bytes order_;  // of a unit's columns
 };
 #endif
 

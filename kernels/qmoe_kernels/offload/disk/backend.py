@@ -3,24 +3,35 @@
 import ctypes
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qmoe_kernels.cpu import library, ops
+from qmoe_kernels.activation import Activation
+from qmoe_kernels.cpu import library, moe, ops
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.offload.backend import Offloaded
+from qmoe_kernels.offload.disk.pool import Pool
 from qmoe_kernels.offload.disk.shelf import DiskShelf
 from qmoe_kernels.offload.shelf import place_of, resident_copy
-from qmoe_kernels.packed import PackedWeight
+from qmoe_kernels.packed import PackedWeight, WeightSpec
 from qmoe_kernels.protocol.groups import groups
-from qmoe_kernels.protocol.operands import Experts
+from qmoe_kernels.protocol.operands import Bank, Experts
 
 _Numbers = ctypes.POINTER(ctypes.c_int64)
-_in_waves = library.function("qmoe_fused_moe_in_waves", ops.MOE_SIGNATURE + "p")
+_in_waves = library.function("qmoe_fused_moe_in_waves", moe.SIGNATURE + "p")
+
+
+class _Source(NamedTuple):
+    """A bank's shelf, its `slots`, and the logits of the next layer's router, if that is read ahead."""
+
+    shelf: DiskShelf
+    slots: np.ndarray | None
+    logits: np.ndarray | None
 
 
 class _Supply:
@@ -41,20 +52,22 @@ class _Supply:
             self.error = error
 
 
-def _step(shelf: DiskShelf, ids: np.ndarray, logits: np.ndarray | None, *arguments: object) -> None:
-    wanted, supply = np.zeros(shelf.experts + 1, bool), _Supply()
+def _waves(pool: Pool, source: _Source, ids: np.ndarray) -> Iterator[list[int]]:
+    shelf, slots, logits = source
     # The kernel refuses ids that are out of range. The two that mean no expert land on the last.
-    wanted[ids % len(wanted)] = True
-    recording = library.recorder.set(None)
+    wanted, ahead = np.zeros(shelf.experts + 1, bool), shelf.following
+    wanted[ids % len(wanted) if slots is None else slots[(ids + 1) % len(slots)]] = True
+    if shelf.foresight is not None:
+        shelf.foresight.learn(wanted)
+    guesses = () if logits is None else ahead.foresight.guess(logits[0], ids.shape[1], ahead.policy.held)
+    return pool.waves(shelf, wanted[:-1], range(len(shelf.sizes)), guesses)
+
+
+def _step(sources: Sequence[_Source], ids: np.ndarray, *arguments: object) -> None:
+    supply, recording = _Supply(), library.recorder.set(None)
     try:
-        with shelf.cache.serving() as pool:
-            if shelf.foresight is not None:
-                shelf.foresight.learn(wanted)
-            ahead = shelf.following
-            guesses = (
-                () if logits is None else ahead.foresight.guess(logits[0], ids.shape[1], ahead.policy.held)
-            )
-            supply.waves = pool.waves(shelf, wanted[:-1], (0, 1), guesses)
+        with sources[0].shelf.cache.serving() as pool:
+            supply.waves = (wave for source in sources for wave in _waves(pool, source, ids))
             try:
                 _in_waves(*arguments, supply.callback)
             except QmoeError as error:
@@ -79,18 +92,42 @@ class Disk(Offloaded):
     name = DiskShelf.backend
 
     def fused_moe(self, x: Tensor, layer: Experts, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        ids, shelf = top_k_index.contiguous(), self.shelf_of(layer)
-        foresight = shelf.following and shelf.following.foresight
-        logits = None if foresight is None else ops.matmul(x[-1:].float(), foresight.router, None)
+        bank = Bank([layer.gate_up], layer.down, layer.gate_up_bias, layer.down_bias)
+        settings = layer.down.shape[0], layer.activation, layer.weight_on_input
+        return self.fused_banks(x, [bank], top_k_index, top_k_weights, *settings)
+
+    def fuses_banks(self, banks: Sequence[Sequence[WeightSpec]]) -> bool:
+        return self.kernels.fuses_banks(banks)
+
+    def fused_banks(
+        self,
+        x: Tensor,
+        banks: Sequence[Bank],
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        experts: int,
+        activation: Activation,
+        weight_on_input: bool,
+    ) -> Tensor:
+        ids, waiting, sources, held = top_k_index.contiguous(), None, [], []
+        for bank in banks:
+            shelf = self.shelf_holding(*bank.gate_up, bank.down)
+            foresight = shelf.following and shelf.following.foresight
+            held.append(None if foresight is None else ops.matmul(x[-1:].float(), foresight.router, None))
+            sources.append(
+                _Source(shelf, *(None if t is None else _values_at(t) for t in (bank.slots, held[-1])))
+            )
+        if any(len(bank.gate_up) > 1 for bank in banks):
+            waiting = x.new_empty((ids.numel(), 2 * banks[0].down.shape[2]), dtype=torch.float32)
 
         def kernel(*arguments: object) -> None:
-            values = _values_at(ids), None if logits is None else _values_at(logits)
-            step = functools.partial(_step, shelf, *values, *arguments)
+            step = functools.partial(_step, sources, _values_at(ids), *arguments)
             if (record := library.recorder.get()) is not None:
                 record(step)
             step()
 
-        return ops.fused_moe(x, layer, ids, top_k_weights, kernel, _locate)
+        settings = experts, activation, weight_on_input, waiting, moe.Kernel(kernel, _locate)
+        return moe.fused_banks(x, banks, ids, top_k_weights, *settings)
 
     def project_groups(
         self, x: Tensor, weight: PackedWeight, offsets: Tensor, expert_ids: Tensor, bias: Tensor | None

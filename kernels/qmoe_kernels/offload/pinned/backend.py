@@ -65,7 +65,7 @@ class Pinned(Offloaded):
     name = PinnedShelf.backend
 
     def fused_moe(self, x: Tensor, layer: Experts, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        shelf, (tokens, top_k) = self.shelf_of(layer), top_k_index.shape
+        shelf, (tokens, top_k) = self.shelf_holding(layer.gate_up, layer.down), top_k_index.shape
         whole = Experts(over(layer.gate_up, shelf.in_transit), over(layer.down, shelf.in_transit), *layer[2:])
         fits = min(tokens * top_k, shelf.experts) <= shelf.slots
         # A vendor's kernel takes a stack of every expert.
