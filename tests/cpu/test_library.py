@@ -118,3 +118,9 @@ def test_a_rebuild_follows_headers_and_spares_loaded_libraries(tmp_path):
 def test_a_missing_compiler_is_named(tmp_path):
     with pytest.raises(RuntimeError, match="no-such-compiler was not found"):
         compiler.build(tmp_path / "kernels.so", [], compiler="no-such-compiler")
+
+
+def test_a_library_from_other_sources_is_refused(monkeypatch):
+    monkeypatch.setattr(library, "_ABI", 1)
+    with pytest.raises(QmoeError, match="built from other sources"):
+        library.supported_isas()

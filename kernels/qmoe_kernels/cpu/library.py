@@ -21,6 +21,7 @@ recorder: ContextVar[Callable[[Callable[[], None]], None] | None] = ContextVar("
 A repeat uses the same addresses, so the recorder must keep every tensor of the call alive.
 """
 
+_ABI = 2
 _REBUILD = "reinstall qmoe, or run `python -m qmoe_kernels.cpu.compiler`"
 _ARGUMENTS = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 
@@ -31,6 +32,8 @@ def _open(path: Path) -> ctypes.CDLL:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise QmoeError(f"the CPU kernels cannot be loaded ({error}); {_REBUILD}") from error
+    if not hasattr(library, "qmoe_abi") or library.qmoe_abi() != _ABI:
+        raise QmoeError(f"the CPU kernels were built from other sources; {_REBUILD}")
     library.qmoe_error.restype = ctypes.c_char_p
     return library
 

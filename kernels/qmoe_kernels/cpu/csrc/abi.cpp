@@ -12,6 +12,9 @@ void qmoe::set_error(const char* message) { last_error = message; }
 
 QMOE_EXPORT const char* qmoe_error() { return last_error.c_str(); }
 
+// `_ABI` in library.py. Both rise when an exported function's arguments change.
+QMOE_EXPORT int qmoe_abi() { return 2; }
+
 // Whether this CPU runs the named instruction set. Only the portable library is asked.
 QMOE_EXPORT int qmoe_supports(const char* name) {
   const std::string_view isa = name;
