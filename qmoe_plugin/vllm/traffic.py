@@ -7,8 +7,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from prometheus_client import REGISTRY, Counter
+from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily
+from prometheus_client.values import MultiProcessValue
 from torch import nn
 from vllm.logger import init_logger
 
@@ -67,13 +68,7 @@ class Reporter:
         self._published = self._logged = cache.traffic
         board, parallel = Board.of(vllm_config), vllm_config.parallel_config
         self._shown = None if board is None else board.traffic_note(parallel.rank)
-        self._counters = []
-        # With several front ends, vLLM gathers its metrics from the files of every process.
-        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
-            labels = vllm_config.model_config.served_model_name, str(parallel.data_parallel_index)
-            self._counters = [
-                Counter(*each, _LABELS, registry=None).labels(*labels) for each in METRICS.items()
-            ]
+        self._counters = _shared_counters(vllm_config)
         if board is not None and _one_scheduler_sees_all(vllm_config):
             cache.on_failure = board.post_failure
         for module in model.modules():
@@ -85,11 +80,11 @@ class Reporter:
         if (cache := self._cache()) is None:
             return
         with self._lock:
-            before, self._published = self._published, cache.traffic
+            self._published = cache.traffic
             if self._shown is not None:
                 self._shown[:] = self._published
-            for counter, old, new in zip(self._counters, before, self._published, strict=False):
-                counter.inc(max(new - old, 0))
+            for counter, count in zip(self._counters, self._published, strict=False):
+                counter.set(count)
 
     def _watch(self) -> None:
         """A GPU's counts arrive after the step's Python, and only the last stage of a pipeline has logits."""
@@ -102,6 +97,16 @@ class Reporter:
             if time.monotonic() >= due and (now := self._published) != self._logged:
                 logger.info("qmoe: %s", describe_traffic(now.since(self._logged)))
                 self._logged, due = now, time.monotonic() + _LOG_SECONDS
+
+
+def _shared_counters(vllm_config: Any) -> list[Any]:
+    """With several front ends, vLLM adds up its metrics from files, which any process may write."""
+    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+        return []
+    # A plain `Counter` would stay in memory, in a worker that was forked before that variable was set.
+    value = MultiProcessValue(lambda: f"qmoe{os.getpid()}")
+    labels = vllm_config.model_config.served_model_name, str(vllm_config.parallel_config.data_parallel_index)
+    return [value("counter", name, f"{name}_total", _LABELS, labels, text) for name, text in METRICS.items()]
 
 
 def _one_scheduler_sees_all(vllm_config: Any) -> bool:
