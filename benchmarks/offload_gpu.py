@@ -18,7 +18,7 @@ from torch import Tensor
 
 from qmoe_kernels.offload.pinned.backend import PROMPT_ROWS
 from qmoe_kernels.offload.pinned.cache import PinnedCache
-from qmoe_kernels.offload.shelf import Bank, Run
+from qmoe_kernels.offload.shelf import BankSource, Run
 from qmoe_kernels.selfcheck import check
 from qmoe_kernels.triton.passes.caching import IN_PLACE, LEARN
 from qmoe_kernels.triton.tuning.timing import device_seconds
@@ -39,7 +39,7 @@ def build(layers: int, experts: int, hidden: int, inner: int) -> tuple[PinnedCac
         )
         resident.append(QuantExperts.from_float(*floats, "int4-g64"))
         (gate_up,), down = resident[-1].banks[0].weights
-        bank = Bank(experts, experts, [Run([gate_up, down], {})])
+        bank = BankSource(experts, experts, [Run([gate_up, down], {})])
         (((gate_up, down), _),) = cache.store(str(number), partial(list, [bank]))
         cached.append(QuantExperts([ExpertBank([gate_up], down)], experts))
     cache.budget = layers * experts * cache.shelves[0].expert_bytes // 2

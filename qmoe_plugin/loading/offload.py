@@ -20,7 +20,7 @@ from qmoe_kernels.cache_folder import cache_folder
 from qmoe_kernels.offload.cache import ExpertCache, Kind, bytes_of
 from qmoe_kernels.offload.disk.cache import DiskCache
 from qmoe_kernels.offload.disk.foresight import Foresight
-from qmoe_kernels.offload.shelf import Bank, Run, Traffic, UnlikeRuns, place_of
+from qmoe_kernels.offload.shelf import BankSource, Run, Traffic, UnlikeRuns, place_of
 from qmoe_layers import ExpertBank
 from qmoe_plugin.checkpoint import Checkpoint
 from qmoe_plugin.checkpoint.roles import Role, role_of
@@ -235,11 +235,13 @@ def _run_of(bank: ExpertBank) -> Run:
     return Run([*gate_up, down], notes | {"members": torch.tensor(bank.members, device="cpu")})
 
 
-def _at_once(builder: Builder, share: Share) -> list[Bank]:
-    return [Bank(len(bank.members), len(share.placement), [_run_of(bank)]) for bank in builder.banks(share)]
+def _at_once(builder: Builder, share: Share) -> list[BankSource]:
+    return [
+        BankSource(len(bank.members), len(share.placement), [_run_of(bank)]) for bank in builder.banks(share)
+    ]
 
 
-def _in_runs(builder: Builder, share: Share) -> list[Bank]:
+def _in_runs(builder: Builder, share: Share) -> list[BankSource]:
     """If every run is one bank, and all are alike, they add up to the bank that the whole would be."""
     count = len(share.places)
     if (step := max(count * _RUN_BYTES // builder.share_bytes(share), 1)) >= count:
@@ -252,7 +254,7 @@ def _in_runs(builder: Builder, share: Share) -> list[Bank]:
                 raise UnlikeRuns
             yield _run_of(bank)
 
-    return [Bank(count, len(share.placement), runs())]
+    return [BankSource(count, len(share.placement), runs())]
 
 
 def _kinds(builder: Builder, share: Share, samples: dict[Hashable, Kind]) -> list[Kind]:
@@ -305,4 +307,6 @@ def _code_digest() -> str:
 
 
 def _source(checkpoint: Checkpoint) -> str | None:
-    return checkpoint.folder and _digest(checkpoint.folder.resolve(), checkpoint.identity, _code_digest())
+    if checkpoint.folder is None:
+        return None
+    return _digest(checkpoint.folder.resolve(), checkpoint.identity, _code_digest())

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from qmoe_kernels import quantize
-from qmoe_kernels.offload.shelf import Bank, Run
+from qmoe_kernels.offload.shelf import BankSource, Run
 from qmoe_layers import ExpertBank, QuantExperts
 
 
@@ -30,7 +30,7 @@ def random_layer(schemes, experts=12, hidden=128, inner=64, device="cpu", inputs
 def store(cache, name, layer):
     (bank,) = layer.banks
     gate_up, down = bank.weights
-    whole = Bank(layer.num_experts, layer.num_experts, [Run([*gate_up, down], {})])
+    whole = BankSource(layer.num_experts, layer.num_experts, [Run([*gate_up, down], {})])
     (((*gate_up, down), _),) = cache.store(name, lambda: [whole])
     twin = ExpertBank(gate_up, down, bank.gate_up_bias, bank.down_bias)
     return QuantExperts([twin], layer.num_experts, layer.activation, layer.weight_on_input)

@@ -119,11 +119,14 @@ def test_adapters_gradients_and_copies(new_cache):
     found = []
     for each in (layer, twin):
         out = each(x.requires_grad_(), index, shares, [Adapter(down=factors)])
+        plain = each(x, index, shares.requires_grad_())
         found.append([out, *torch.autograd.grad(out.float().square().sum(), (x, factors.a))])
+        found[-1] += plain, *torch.autograd.grad(plain.float().square().sum(), (x, shares))
     torch.testing.assert_close(*found, rtol=0, atol=0)
     torch.testing.assert_close(twin.state_dict(), layer.state_dict(), rtol=0, atol=0)
     compiled = torch.compile(twin, fullgraph=True, backend="aot_eager")
-    assert torch.equal(compiled(x.detach(), index, shares), layer(x.detach(), index, shares))
+    with torch.no_grad():
+        assert torch.equal(compiled(x, index, shares), layer(x, index, shares))
 
 
 def test_a_bad_expert_id_is_refused(new_cache):

@@ -32,8 +32,8 @@ def least_budget(folder, **options):
     return re.search(r'the least that works is expert_memory="(\w+)"', str(refusal.value))[1]
 
 
-@torch.no_grad()
 def outputs(model):
+    """A prompt's logits as in training, and those of each step of generating."""
     ids = INPUT_IDS % model.config.get_text_config().vocab_size
     steps = model.generate(ids[:, :4], max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
     return [model(ids).logits, *steps.logits]

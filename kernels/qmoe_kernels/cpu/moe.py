@@ -147,11 +147,17 @@ def fuses_gradient(layer: Experts) -> bool:
     return not layer.weight_on_input and not kind.limit_after and kind.gate_cap == kind.up_cap == math.inf
 
 
-def forward(x: Tensor, layer: Experts, top_k_index: Tensor, top_k_weights: Tensor) -> tuple[Tensor, Tensor]:
+def forward(
+    x: Tensor,
+    layer: Experts,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    run: Callable[..., Tensor] = fused_moe,
+) -> tuple[Tensor, Tensor]:
     """Float16 lacks the range for what lies between the projections."""
     dtype = torch.float32 if x.dtype == torch.float16 else x.dtype
     projected = x.new_empty((top_k_index.numel(), layer.gate_up.shape[1]), dtype=dtype)
-    return fused_moe(x, layer, top_k_index, top_k_weights, projected), projected
+    return run(x, layer, top_k_index, top_k_weights, projected), projected
 
 
 def backward(

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from qmoe_kernels.errors import QmoeError
-from qmoe_kernels.offload.shelf import Bank, Shelf, Small, Traffic
+from qmoe_kernels.offload.shelf import BankSource, Shelf, Small, Traffic
 from qmoe_kernels.packed import PackedWeight
 
-Banks = Callable[[], Iterable[Bank]]
+Banks = Callable[[], Iterable[BankSource]]
 """Reads a layer from its checkpoint."""
 
 
 class Kind(NamedTuple):
-    """A layer has `count` experts like `sample`, which are the packed weights of one."""
+    """A layer has that many `experts` like `sample`, which are the packed weights of one."""
 
     sample: Sequence[PackedWeight]
-    count: int
+    experts: int
 
     @property
     def expert_bytes(self) -> int:
@@ -27,7 +27,7 @@ class Kind(NamedTuple):
 
 
 def bytes_of(layer: Sequence[Kind]) -> int:
-    return sum(kind.count * kind.expert_bytes for kind in layer)
+    return sum(kind.experts * kind.expert_bytes for kind in layer)
 
 
 class ExpertCache(ABC):

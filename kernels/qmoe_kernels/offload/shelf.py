@@ -27,7 +27,7 @@ class Run(NamedTuple):
     notes: Small
 
 
-class Bank(NamedTuple):
+class BankSource(NamedTuple):
     """That many experts, of a layer that has `layer_experts`. One run at a time is in memory."""
 
     experts: int
@@ -118,7 +118,7 @@ def resident_copy(weight: PackedWeight) -> PackedWeight:
 
 
 def put_away(
-    bank: Bank, put: Callable[[list[WeightSpec], int, Sequence[PackedWeight]], Small]
+    bank: BankSource, put: Callable[[list[WeightSpec], int, Sequence[PackedWeight]], Small]
 ) -> tuple[list[WeightSpec], Small]:
     """Call `put(specs, first expert, weights)` for each run. Returns the specs and all that is small."""
     kinds, pieces, first = set(), [], 0

@@ -12,7 +12,7 @@ from qmoe_kernels.offload.pinned.backend import PROMPT_ROWS, over
 from qmoe_kernels.offload.pinned.cache import PinnedCache
 from qmoe_kernels.offload.pinned.shelf import PinnedShelf
 from qmoe_kernels.offload.policy import Policy
-from qmoe_kernels.offload.shelf import Bank, Run, place_of, row_bytes
+from qmoe_kernels.offload.shelf import BankSource, Run, place_of, row_bytes
 from qmoe_kernels.packed import pack
 from qmoe_kernels.selfcheck.trials import PROBES, MoeTrial, random_values
 from qmoe_kernels.triton.passes.caching import EVERY_EXPERT, IN_PLACE, LEARN, PIECE
@@ -29,7 +29,7 @@ def sample_cache(
     cache = PinnedCache(device, 0)
     for number in range(_BANKS):
         values = (random_values((experts, 1, width), torch.bfloat16, device, number) for width in widths)
-        bank = Bank(experts, experts, [Run([pack(each, "triton") for each in values], {})])
+        bank = BankSource(experts, experts, [Run([pack(each, "triton") for each in values], {})])
         cache.store(str(number), lambda bank=bank: [bank])  # type: ignore[misc]
     shelf = cache.shelves[0]
     cache.budget = 2 * shelf.bytes_for(experts) + _BANKS * (shelf.padding + slots * shelf.expert_bytes)

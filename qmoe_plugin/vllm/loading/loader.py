@@ -109,7 +109,8 @@ class QmoeLoader(model_loader.DefaultModelLoader):
                 tables = self._weights.load(checkpoint)
         settings.extend_compile_key(vllm_config, signature_of(model))
         warm_up(model, model_config.dtype)
-        if (cache := self._weights.offload and self._weights.offload.cache) is not None:
+        cache = None if self._weights.offload is None else self._weights.offload.cache
+        if cache is not None:
             cache.count_from_now()
             Reporter(cache, model, vllm_config)
         for line in report.describe(model, model_config.dtype, cache.nbytes if cache else 0):

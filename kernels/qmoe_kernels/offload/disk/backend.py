@@ -79,7 +79,7 @@ def _step(sources: Sequence[_Source], ids: np.ndarray, *arguments: object) -> No
 
 def _values_at(tensor: Tensor) -> np.ndarray:
     """Whatever the tensor holds when this is read. A recording would take `numpy` for a branch on values."""
-    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    memory = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
     return np.ndarray(tensor.shape, f"{'f' if tensor.is_floating_point() else 'i'}{tensor.itemsize}", memory)
 
 
@@ -91,10 +91,30 @@ def _locate(weight: PackedWeight) -> tuple[int, int, int | None]:
 class Disk(Offloaded):
     name = DiskShelf.backend
 
-    def fused_moe(self, x: Tensor, layer: Experts, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def fused_moe(
+        self,
+        x: Tensor,
+        layer: Experts,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        saved: Tensor | None = None,
+    ) -> Tensor:
         bank = Bank([layer.gate_up], layer.down, layer.gate_up_bias, layer.down_bias)
         settings = layer.down.shape[0], layer.activation, layer.weight_on_input
-        return self.fused_banks(x, [bank], top_k_index, top_k_weights, *settings)
+        return self.fused_banks(x, [bank], top_k_index, top_k_weights, *settings, saved)
+
+    def fuses_gradient(self, layer: Experts) -> bool:
+        return self.kernels.fuses_gradient(layer)
+
+    def fused_moe_forward(
+        self, x: Tensor, layer: Experts, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return moe.forward(x, layer, top_k_index, top_k_weights, self.fused_moe)
+
+    def fused_moe_backward(self, grad: Tensor, layer: Experts, *rest: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """On a copy of the whole bank, which is outside the budget."""
+        whole = layer._replace(gate_up=resident_copy(layer.gate_up), down=resident_copy(layer.down))
+        return self.kernels.fused_moe_backward(grad, whole, *rest)
 
     def fuses_banks(self, banks: Sequence[Sequence[WeightSpec]]) -> bool:
         return self.kernels.fuses_banks(banks)
@@ -108,8 +128,9 @@ class Disk(Offloaded):
         experts: int,
         activation: Activation,
         weight_on_input: bool,
+        saved: Tensor | None = None,
     ) -> Tensor:
-        ids, waiting, sources, held = top_k_index.contiguous(), None, [], []
+        ids, waiting, sources, held = top_k_index.contiguous(), saved, [], []
         for bank in banks:
             shelf = self.shelf_holding(*bank.gate_up, bank.down)
             foresight = shelf.following and shelf.following.foresight

@@ -37,7 +37,7 @@ class DiskCache(ExpertCache):
     @staticmethod
     def least_budget(layers: Sequence[Sequence[Kind]]) -> int:
         kinds = [kind for layer in layers for kind in layer]
-        kept = sum(kind.count * x.nbytes for kind in kinds for x in kept_of(kind.sample).values())
+        kept = sum(kind.experts * x.nbytes for kind in kinds for x in kept_of(kind.sample).values())
         weights = [weight for kind in kinds for weight in kind.sample]
         # Input scales or act-order may keep gate and up apart in a bank, though they join in its sample.
         may_part = any(weight.spec.input_scheme or weight.columns is not None for weight in weights)
@@ -67,7 +67,7 @@ class DiskCache(ExpertCache):
         return None if self.source is None else files.find(path, self.source)
 
     def _write(self, path: Path, banks: Banks) -> files.LayerFile:
-        described, tensors = [], {}
+        described, tensors = [], Small()
         with files.drafting(path, self.source is not None) as draft:
             for number, bank in enumerate(banks()):
                 start = draft.tell()

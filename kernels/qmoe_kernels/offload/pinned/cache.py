@@ -15,7 +15,7 @@ from torch import Tensor
 from qmoe_kernels.offload import policy
 from qmoe_kernels.offload.cache import Banks, ExpertCache, Kind, bytes_of
 from qmoe_kernels.offload.pinned.shelf import ALIGNMENT, PinnedShelf
-from qmoe_kernels.offload.shelf import Bank, Small, put_away
+from qmoe_kernels.offload.shelf import BankSource, Small, put_away
 from qmoe_kernels.packed import PackedWeight, WeightSpec
 from qmoe_kernels.triton.launching.launch import target_of
 from qmoe_kernels.triton.launching.target import Parameters
@@ -128,7 +128,7 @@ class PinnedCache(ExpertCache):
             self.bring(*arguments)
 
 
-def _shelve(bank: Bank) -> tuple[PinnedShelf, Small]:
+def _shelve(bank: BankSource) -> tuple[PinnedShelf, Small]:
     made: list[PinnedShelf] = []
 
     def put(specs: list[WeightSpec], first: int, weights: Sequence[PackedWeight]) -> Small:
