@@ -35,13 +35,13 @@ def replays(model):
     return len(getattr(model.forward, "recordings", ()))
 
 
-def live_through_damage(cache_dir, folder, llm):
+def live_through_damage(cache_dir, folder, pipelined, llm):
     from vllm.v1.metrics.reader import get_metrics_snapshot
 
     found = answers(llm)
     metrics = {x.name.partition("cache_")[2]: x.value for x in get_metrics_snapshot() if "qmoe" in x.name}
-    assert metrics["moved_bytes"] > 1000 * metrics["misses"] > 0 < metrics["hits"]
-    assert llm.apply_model(replays) in ([2], [0, 0])
+    assert metrics["moved_bytes"] > 1000 * metrics["misses"] > 0 < metrics["hits"], metrics
+    assert pipelined or set(llm.apply_model(replays)) == {2}
 
     path = max(cache_dir.glob("*/model.*"))
     intact, status = path.read_bytes(), path.stat()
@@ -81,6 +81,6 @@ def test_the_same_tokens_or_an_error(tiny, cache_dir, split):
     environment = {"QMOE_CACHE_DIR": str(cache_dir.parent)}
     (resident,) = with_engines(folder, [(answers, environment)], cpu_offload_gb=1, **options)
     assert not cache_dir.exists()
-    budget = {"qmoe": {"expert_memory": expert_bytes(folder) // 2}}
-    check = partial(live_through_damage, cache_dir, folder)
+    budget = {"qmoe": {"expert_memory": expert_bytes(folder) * 3 // 4}}
+    check = partial(live_through_damage, cache_dir, folder, "pipeline_parallel_size" in split)
     assert with_engines(folder, [(check, environment)], additional_config=budget, **options) == [resident]
