@@ -221,3 +221,12 @@ def test_the_managers_of_adapters():
     assert inspect.getsource(LoRAModelManager.__init__).rstrip().endswith("self.model.lora_manager = self")
     assert [*inspect.signature(LoRAModelManager._get_punica_wrapper).parameters] == ["self", "module_name"]
     assert inspect.getsource(WorkerLoRAManager._load_adapter).count("self._lora_model_cls.from_") == 2
+
+
+def test_what_sets_how_long_vllm_spins():
+    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+    from vllm.v1.engine import core
+
+    parameters = inspect.signature(SpinCondition).parameters.values()
+    assert [x.name for x in parameters if x.default is not x.empty] == ["busy_loop_s"]
+    assert "_INPUT_SPIN_DURATION_S" in inspect.getsource(core.EngineCoreProc)

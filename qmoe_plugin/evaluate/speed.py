@@ -22,7 +22,7 @@ from qmoe_plugin.checkpoint.roles import Role, is_head, role_of
 from qmoe_plugin.checkpoint.unused import is_unused
 from qmoe_plugin.evaluate.footprint import serving_device, top_k_of
 
-_ENGINE_CALLS, _LAYER_CALLS = 1000, 60
+_ENGINE_CALLS, _LAYER_CALLS = 2100, 100
 """On a CPU, what the server and one replayed layer add to a step, as so many calls of a tiny torch op."""
 _LAYER_LAUNCHES = 16
 """On a GPU, the kernels of one layer."""
@@ -77,7 +77,7 @@ def decode_step(model: Contents) -> Step | None:
 def decode_rate(model: Contents) -> float | None:
     """Tokens a second, with the whole model in memory."""
     step = decode_step(model)
-    return step and round(step.tokens_per_second(), 2)
+    return None if step is None else round(step.tokens_per_second(), 2)
 
 
 def median_seconds(call: Callable[[], object], repeats: int = 15) -> float:
@@ -124,5 +124,9 @@ def _gpu_seconds() -> tuple[float, float]:
     with torch.cuda.graph(graph):
         for _ in range(100):
             small.sum()
-    byte = median_seconds(lambda: float(memory.sum())) / memory.nbytes
-    return byte, median_seconds(lambda: (graph.replay(), torch.cuda.synchronize())) / 100
+
+    def replay() -> None:
+        graph.replay()
+        torch.cuda.synchronize()
+
+    return median_seconds(lambda: float(memory.sum())) / memory.nbytes, median_seconds(replay) / 100

@@ -24,8 +24,10 @@ def replace_cpu_ops(ops: dict[str, Any], allocate_kv_cache: Callable[..., Any]) 
 def sleep_between_steps() -> None:
     """The engine and its workers would spin while they wait for each other, on the cores that do the work."""
     from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+    from vllm.v1.engine import core
 
     SpinCondition.__init__.__defaults__ = (0,)  # `busy_loop_s`
+    replace(core, "_INPUT_SPIN_DURATION_S", 0)
 
 
 def inspect_models_in_process() -> None:

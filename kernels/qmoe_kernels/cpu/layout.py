@@ -90,9 +90,9 @@ def packed_shape(spec: WeightSpec) -> tuple[int, ...]:
 
 
 def product_of(spec: WeightSpec, dtype: torch.dtype) -> str:
-    """What activations of `dtype` are multiplied in. A stack of matrices is taken for an MoE layer's."""
+    """What activations of `dtype` are multiplied in, by a model's experts or linear layers."""
     out = torch.empty((), dtype=torch.int64, device="cpu")
-    _product(*_addresses(spec), library.DTYPES[dtype], len(spec.shape) > 2, out.data_ptr())
+    _product(*_addresses(spec), library.DTYPES[dtype], True, out.data_ptr())
     return PRODUCTS[int(out)]
 
 

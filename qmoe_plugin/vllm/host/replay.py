@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from qmoe_kernels.compat import TorchDispatchMode, forward_hooks, is_mutating, tree_leaves
 from qmoe_kernels.cpu import library
@@ -130,10 +131,15 @@ class Replayer:
         self._last: tuple[Any, ...] = ()
         self._repeats = 0
         self._hooks = forward_hooks(model)
-        self._own_hooks = self._count_hooks()
+        self._own_hooks, self._unhooked_at = sum(map(len, self._hooks)), RemovableHandle.next_id
 
-    def _count_hooks(self) -> int:
-        return sum(map(len, self._hooks))
+    def _has_added_hooks(self) -> bool:
+        """Counting them is slow, and can be skipped until another hook is registered anywhere."""
+        if self._unhooked_at != RemovableHandle.next_id:
+            if sum(map(len, self._hooks)) > self._own_hooks:
+                return True
+            self._unhooked_at = RemovableHandle.next_id
+        return False
 
     def __call__(self, **inputs: Any) -> Tensor:
         run = partial(self._forward, **inputs)
@@ -141,7 +147,7 @@ class Replayer:
             return run()
         key = tuple((x.data_ptr(), x.shape) if isinstance(x, Tensor) else x for x in inputs.values())
         # A replay would skip the user's hooks.
-        is_allowed = self._enabled and self._count_hooks() <= self._own_hooks
+        is_allowed = self._enabled and not self._has_added_hooks()
         recording = self.recordings.pop(key, None) if is_allowed else None
         is_unchecked = recording is not None and not recording.checked
         if self._anyone(is_unchecked) and not is_unchecked:

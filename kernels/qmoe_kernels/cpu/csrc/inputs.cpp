@@ -84,8 +84,8 @@ void InputLayout::prepare(const void* values, DType dtype, int64_t first, int64_
 }
 
 // The arithmetic that a weight gets, for reports.
-QMOE_EXPORT int qmoe_product(const Format* format, DType activations, int64_t of_experts, Product* out) {
-  *out = choose_product(*format, activations, of_experts ? Role::COARSE : Role::DENSE);
+QMOE_EXPORT int qmoe_product(const Format* format, DType activations, int64_t coarse, Product* out) {
+  *out = choose_product(*format, activations, coarse ? Role::COARSE : Role::DENSE);
   return 0;
 }
 
