@@ -63,11 +63,11 @@ class QuantEmbedding(nn.Module):
         check_at_first_use(table, input, self.dtype, lambda: [self.trial()])
         return embedding(input, table, self.dtype)
 
-    def project(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def project(self, x: Tensor, bias: Tensor | None = None, coarse: bool = False) -> Tensor:
         """`x @ table.T + bias`: the table as an output head."""
         table = self.table.packed
         check_at_first_use(table, x, bias is None, lambda: self.trials(x.dtype, bias))
-        return matmul(x, table, bias)
+        return matmul(x, table, bias, coarse=coarse)
 
     def trial(self) -> Trial:
         """What checks the kernel of `forward`."""
