@@ -1,6 +1,6 @@
 """A model served by vLLM on the CPU with its experts on disk, beside the disk's own rate.
 
-    python benchmarks/offload.py MODEL [--share 0.25] [--tensor-parallel-size 2] [--resident]
+    python benchmarks/offload.py MODEL [--share 0.25] [--tensor-parallel-size 2] [--resident] [--slow-to 1.5]
 
 Decoding and bare direct reads take turns. With --resident, the model is also served whole, and must give the
 same tokens.
@@ -15,7 +15,9 @@ import random
 import re
 import statistics
 import time
+from collections import deque
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +69,34 @@ def disk_rate(model: Any, seconds: float = 0.25) -> float:
         rates.append(moved / (time.perf_counter() - start))
     reads.close()
     return max(rates)
+
+
+class SlowerDisk:
+    """Real reads, each held back until a disk that reads `rate` bytes a second, in order, would be done."""
+
+    def __init__(self, reads: Any, rate: float) -> None:
+        self._reads, self._rate, self.close = reads, rate, reads.close
+        self._due, self._done, self._free_at = deque(), {}, 0.0
+
+    def start(self, file: int, offset: int, size: int, address: int) -> None:
+        self._reads.start(file, offset, size, address)
+        self._free_at = max(self._free_at, time.perf_counter()) + size / self._rate
+        self._due.append((self._free_at, address))
+
+    def finished(self, wait: bool) -> list[tuple[int, int]]:
+        over = []
+        while True:
+            self._done.update(self._reads.finished(False))
+            while self._due and self._due[0][0] <= time.perf_counter() and self._due[0][1] in self._done:
+                over.append((address := self._due.popleft()[1], self._done.pop(address)))
+            if over or not wait:
+                return over
+            time.sleep(5e-5)
+
+
+def slow_down(rate: float, model: Any) -> None:
+    if cache := cache_of(model):
+        cache.pool._reads = SlowerDisk(cache.pool._reads, rate)
 
 
 def cached_bytes(path: Path) -> int:
@@ -122,11 +152,13 @@ def serve(options: argparse.Namespace, budget: int | None) -> list[list[int]]:
     seconds, moved = timed([text[: PROMPT + 1 + number] for number in range(CLIENTS)], options.tokens // 8)
     print(f"{CLIENTS} clients with that prefix: {CLIENTS * (options.tokens // 8) / seconds:.1f} tokens/s")
     held = total(memory)
+    if options.slow_to:
+        llm.apply_model(partial(slow_down, options.slow_to * 1e9 / options.tensor_parallel_size))
     timed([text[:1]], 8)
     rows = []
     for turn in range(options.turns):
         seconds, moved = timed([text[PROMPT + turn : PROMPT + turn + 1]], options.tokens, turn)
-        rate = sum(llm.apply_model(disk_rate)) if stored else float("inf")
+        rate = (options.slow_to * 1e9 or sum(llm.apply_model(disk_rate))) if stored else float("inf")
         missed = moved.misses * sum(llm.apply_model(expert_bytes)) / options.tensor_parallel_size
         rows.append(
             (
@@ -158,6 +190,7 @@ def main() -> None:
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=64, help="to decode in each turn")
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--slow-to", type=float, default=0, help="decode as on a disk of that many GB/s")
     parser.add_argument("--resident", action="store_true")
     options = parser.parse_args()
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}

@@ -70,7 +70,7 @@ def test_a_float_model_gets_a_table_that_says_what_fits(source, out, monkeypatch
     shown = run("inspect", source).stdout
     rows = {words[0]: words for words in map(str.split, shown.splitlines()) if words}
     assert "1,024 bytes of KV cache" in shown and "It does not fit in this machine's 2,005.1 MB" in shown
-    assert set(SHIPPED) < set(rows) and (rows["int8-g64"][-2], rows["int4-g64"][-2]) == ("no", "yes")
+    assert set(SHIPPED) < set(rows) and (rows["int8-g64"][-3], rows["int4-g64"][-3]) == ("no", "yes")
     assert "It fits in" in run("convert", source, out, "--recipe=int4-g64", "--dry-run").stdout
     assert "It does not fit" in run("convert", source, out, "--bits=8", "--dry-run").stdout
     assert not out.exists()
