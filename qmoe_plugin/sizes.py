@@ -5,7 +5,7 @@ import re
 
 def megabytes(nbytes: float) -> str:
     """A megabyte is a million bytes."""
-    return f"{nbytes / 1e6:,.{1 if abs(nbytes) >= 1e5 else 3}f} MB"
+    return f"{nbytes / 1e6:,.{1 if abs(nbytes) >= 1e6 else 3}f} MB"
 
 
 def parse_size(text: str) -> int:

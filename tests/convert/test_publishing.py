@@ -95,7 +95,8 @@ def test_a_name_stays_text(name, card):
 )
 def test_what_transformers_would_misread_is_said(family, recipe, warned, tiny, out):
     shown = run("convert", tiny(family), out, "--recipe", recipe, "--no-search")
-    assert ["Do not load it" in text for text in (shown, (out / "README.md").read_text())] == [warned] * 2
+    assert ("stock transformers will refuse it" in shown) == warned
+    assert ("not stock transformers" in (out / "README.md").read_text()) == (family == "granitemoe")
 
 
 def test_compare_leaves_other_cards_alone(source):
@@ -118,7 +119,7 @@ def test_inspect_convert_compare(walked):
     card = ModelCard.load(out / "README.md").text
     assert printed(converted, "vllm") == ["serve", str(out), "--quantization", "qmoe"]
     assert 0 < figures["kl_divergence"] < 0.05 and f"KL divergence {figures['kl_divergence']:.3g}," in card
-    assert f"{figures['nbytes'] / 1e6:.1f} MB" in shown and "Not measured" not in card
+    assert f"{figures['nbytes'] / 1e6:.3f} MB" in shown and "Not measured" not in card
 
 
 @pytest.mark.engine
