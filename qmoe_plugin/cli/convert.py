@@ -96,3 +96,5 @@ def _report(verb: str, out: Path, done: "Converted") -> None:
         print(f"  {scheme:<15}{count / sum(done.weights.values()):>7.1%} of the weights")
     for note in done.notes:
         print(printable(f"Note: {note}"))
+    if done.warning:
+        print(done.warning)

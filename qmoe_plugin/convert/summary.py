@@ -22,6 +22,7 @@ class Converted:
     weights: dict[str, int]
     notes: list[str]
     tensor_bytes: int
+    warning: str | None = None
 
 
 def weights_by_scheme(writer: Writer) -> dict[str, int]:
@@ -50,6 +51,6 @@ def summarize(
             changes.setdefault(change, []).append(weight.name)
     changed = [f"{len(names)} matrices, such as {names[0]}: {change}" for change, names in changes.items()]
     fault = misreading(writer.contents) if writer.name != "mlx" else None
-    refused = [f"stock transformers will refuse it, as it would {fault}"] if fault else []
+    warning = fault and f"Note: stock transformers will refuse it, as it would {fault}"
     bits, counts = 8 * tensor_bytes / writer.contents.parameter_count, weights_by_scheme(writer)
-    return Converted(writer.name, folder_bytes, bits, counts, notes + changed + refused, tensor_bytes)
+    return Converted(writer.name, folder_bytes, bits, counts, notes + changed, tensor_bytes, warning)

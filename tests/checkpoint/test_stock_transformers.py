@@ -83,7 +83,7 @@ def test_the_guard_is_still_needed_and_changes_nothing_for_us(recipe, written):
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
 @pytest.mark.parametrize("recipe", ["int4-g32-sym", "fp8-block"])
 def test_it_raises_for_families_whose_experts_it_would_not_find(family, recipe, tiny, out):
-    assert "stock transformers will refuse it" in convert(tiny(family), out, recipe).notes[-1]
+    assert "stock transformers will refuse it" in convert(tiny(family), out, recipe).warning
     with pytest.raises(ValueError, match="with qmoe or vLLM, as transformers would give its experts random"):
         AutoModelForCausalLM.from_pretrained(out)
     assert not hasattr(qmoe.from_pretrained(out).config, "transformers_weights")
