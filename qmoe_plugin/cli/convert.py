@@ -35,9 +35,14 @@ def convert(
         float | None, typer.Option(help="Choose schemes to fit this mean, scales included.")
     ] = None,
     calibrate: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="A text file, or `builtin`, to round the weights for.")
+        str | None,
+        typer.Option(
+            metavar="TEXT",
+            help="What to round the weights for: a text file, `self` for text that the model writes, "
+            "`builtin` or `none`. By default `builtin`, where that is quick and possible.",
+        ),
     ] = None,
-    tokens: Annotated[int, typer.Option(help="The most tokens of that text to use.")] = 16384,
+    tokens: Annotated[int, typer.Option(help="The most tokens of that text to use.")] = 32768,
     search: Annotated[
         bool, typer.Option(help="Search each block's scale, or take it from the extremes.")
     ] = True,
@@ -57,15 +62,13 @@ def convert(
     """Quantize a model, or change its format. If it is interrupted, the same command resumes."""
     from qmoe_plugin.convert import job
     from qmoe_plugin.convert.plan import Options
-    from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE
     from qmoe_plugin.sizes import parse_size
 
-    text = None if calibrate is None else Path(calibrate)
     options = Options(format, activations, search, device)
     settings: dict[str, Any] = dict(
         size=None if size is None else parse_size(size),
         bits=bits,
-        calibration=CALIBRATION_SAMPLE if calibrate == "builtin" else text,
+        calibration=calibrate,
         tokens=tokens,
         shard_bytes=parse_size(shard_size),
         revision=revision,

@@ -4,6 +4,8 @@ import hashlib
 import importlib.metadata
 import math
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,8 +30,9 @@ from qmoe_plugin.checkpoint.writers.formats import writers_for
 from qmoe_plugin.convert.budget import Budget, tensor_bytes
 from qmoe_plugin.convert.card import CARD, PLAIN_ROUNDING, card_text
 from qmoe_plugin.convert.companions import Companions, find_companions
+from qmoe_plugin.convert.data import Data, asked_for, by_default, check_data, copy_of, without_data
 from qmoe_plugin.convert.forecast import DryRun, description_bytes
-from qmoe_plugin.convert.plan import Options, plan, planned_weights
+from qmoe_plugin.convert.plan import Options, plan
 from qmoe_plugin.convert.summary import Converted, summarize
 from qmoe_plugin.convert.workspace import Workspace, check_destination, partial_of, workspace
 from qmoe_plugin.evaluate.footprint import footprint_of
@@ -39,9 +42,8 @@ from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE, check_tokens, read_win
 from qmoe_plugin.loading.recipe import Recipe, load_recipe
 from qmoe_plugin.models.fit import check_fit, match_with_model
 
-CALIBRATION_TOKENS = 16384
+CALIBRATION_TOKENS = 32768
 
-_SENSITIVITY_WINDOWS = 4
 _CARD_BYTES = 2000
 """The most that a card adds to the source's."""
 
@@ -56,6 +58,7 @@ class _Checked:
     companions: Companions
     budget: Budget | None
     writer: Writer
+    data: Data
     notes: list[str]
 
     @property
@@ -71,7 +74,7 @@ def convert(
     *,
     size: int | None = None,
     bits: float | None = None,
-    calibration: Path | None = None,
+    calibration: str | Path | None = None,
     tokens: int = CALIBRATION_TOKENS,
     shard_bytes: int = SHARD_BYTES,
     revision: str | None = None,
@@ -81,39 +84,34 @@ def convert(
     options, out = options or Options(), Path(out).expanduser().absolute()
     checked = _check(source, out, recipe, options, size, bits, calibration, tokens, shard_bytes, revision)
     checkpoint, chosen, writer = checked.checkpoint, checked.recipe, checked.writer
-    budget, companions, ids = checked.budget, checked.companions, None
+    budget, companions, data, ids, seen = checked.budget, checked.companions, checked.data, None, 0
     assert checkpoint.folder is not None
-    options = budget.options if budget else options
-    if budget or calibration:
-        with needing("transformers", "tokenizing"):
-            ids = read_windows(calibration or CALIBRATION_SAMPLE, checkpoint, tokens).ids
+    options, notes = budget.options if budget else options, list(checked.notes)
+    if (budget or data) and not data.own:
+        with needing("transformers", "tokenizing"), _optional(data.asked or budget, notes):
+            ids = read_windows(data.text or CALIBRATION_SAMPLE, checkpoint, tokens).ids
     job = {
         "source": checkpoint.identity,
         "recipe": chosen and chosen.digest,
         "set of options": [options.format, options.activations, options.search, shard_bytes],
         "budget": [size, bits],
         "text": [
-            bool(calibration),
+            bool(data),
+            data.own and tokens,
             None if ids is None else hashlib.sha256(ids.numpy().tobytes()).hexdigest(),
         ],
         "version of qmoe": importlib.metadata.version("qmoe"),
     }
     with workspace(out, job) as work:
-        _check_space(work, checked.tensor_bytes * (2 if calibration else 1) + companions.nbytes)
-        if budget and ids is not None:
-            if not (work.output / RECIPE_FILE).exists():
-                found = _choose_recipe(checkpoint, budget, ids, bool(calibration), progress)
-                write_text(work.output / RECIPE_FILE, found.to_yaml())
-            chosen = load_recipe(work.output / RECIPE_FILE)
-            writer = plan(checkpoint, chosen, options)
-        if calibration and ids is not None:
-            writer = _calibrated(checkpoint, writer, ids, options, work, progress)
+        _check_space(work, checked.tensor_bytes + companions.nbytes)
+        if ids is not None or data.own:
+            with _optional(data.asked or budget, notes, work):
+                chosen, writer, seen = _run_the_model(checked, options, ids, tokens, work, progress)
         with step(progress, f"Writing {writer.name}", tensor_bytes(writer)) as advance:
             indexed = any(name.endswith(".safetensors") for name in companions.files)
             write_weights(work.output, writer, shard_bytes, advance, indexed)
         written = sum(tensor.nbytes for tensor in read_headers(work.output).tensors.values())
-        seen = ids.numel() if calibration and ids is not None else 0
-        method = _method(options, seen) if chosen else None
+        method = _method(options, seen, data) if chosen else None
         card = card_text(writer, written, checkpoint.folder, checked.hub_id, method)
         companions.copy_to(work.output)
         write_text(work.output / CARD, card)
@@ -123,7 +121,7 @@ def convert(
             raise QmoeError(f"{checkpoint.folder} changed while it was being converted")
         write_config(work.output, writer)
     nbytes = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
-    notes = ["resumed an unfinished conversion"] * work.resumed + checked.notes
+    notes = ["resumed an unfinished conversion"] * work.resumed + notes
     return summarize(chosen, writer, written, nbytes, notes)
 
 
@@ -135,7 +133,7 @@ def dry_run(
     *,
     size: int | None = None,
     bits: float | None = None,
-    calibration: Path | None = None,
+    calibration: str | Path | None = None,
     tokens: int = CALIBRATION_TOKENS,
     shard_bytes: int = SHARD_BYTES,
     revision: str | None = None,
@@ -162,14 +160,15 @@ def _check(
     options: Options,
     size: int | None,
     bits: float | None,
-    calibration: Path | None,
+    calibration: str | Path | None,
     tokens: int,
     shard_bytes: int,
     revision: str | None,
     fetch: bool = True,
 ) -> _Checked:
     chosen = None if recipe is None else load_recipe(recipe)
-    _check_arguments(options, size, bits, calibration)
+    _check_arguments(options, size, bits)
+    data = asked_for(calibration, options)
     check_tokens(tokens)
     check_shard_size(shard_bytes)
     check_destination(out)
@@ -183,19 +182,21 @@ def _check(
         writer = budget.first_plan
     else:
         writer = plan(checkpoint, chosen, options)
-        _check_calibration(writer, calibration)
-    return _Checked(checkpoint, hub_id, chosen, companions, budget, writer, notes + companions.notes)
+    if data is None:
+        data, reasons = by_default(checkpoint, None if budget else writer, options, is_known=not notes)
+        notes = notes + reasons
+    if not budget:
+        check_data(data, writer)
+    return _Checked(checkpoint, hub_id, chosen, companions, budget, writer, data, notes + companions.notes)
 
 
-def _method(options: Options, calibration_tokens: int) -> str:
+def _method(options: Options, calibration_tokens: int, data: Data) -> str:
     if calibration_tokens:
-        return f"calibrated on {calibration_tokens:,} tokens"
+        return f"calibrated on {calibration_tokens:,} tokens{' of its own text' * data.own}"
     return "without calibration" if options.search else PLAIN_ROUNDING
 
 
-def _check_arguments(
-    options: Options, size: int | None, bits: float | None, calibration: Path | None
-) -> None:
+def _check_arguments(options: Options, size: int | None, bits: float | None) -> None:
     writers_for(options.format, ())
     checked_device(options.device)
     if size is not None and bits is not None:
@@ -206,19 +207,6 @@ def _check_arguments(
         raise QmoeError(f"--bits must be above 0 and at most 32, found {bits}")
     if options.activations and (size is not None or bits is not None):
         raise QmoeError("a budget chooses among integer schemes, which take no --activations")
-    if calibration and not options.search:
-        raise QmoeError("--calibrate searches each block's scale, so it cannot go with --no-search")
-    if calibration and (not calibration.expanduser().exists() or calibration.expanduser().is_dir()):
-        raise QmoeError(f"there is no text file {calibration}; give a path, or `builtin`")
-
-
-def _check_calibration(writer: Writer, calibration: Path | None) -> None:
-    weights = planned_weights(writer)
-    static = next((weight for weight in weights if weight.needs_input_scale), None)
-    if static and not calibration:
-        raise QmoeError(f"{static.input_scheme} activations have a stored scale, so they need --calibrate")
-    if calibration and not static and not any(weight.is_rounded for weight in weights):
-        raise QmoeError("--calibrate has nothing to do: every weight keeps the source's codes")
 
 
 def _check_space(work: Workspace, needed: int) -> None:
@@ -230,40 +218,43 @@ def _check_space(work: Workspace, needed: int) -> None:
         )
 
 
-def _choose_recipe(
-    checkpoint: Checkpoint, budget: Budget, ids: Tensor, calibrated: bool, progress: Progress | None
-) -> Recipe:
-    with needing("transformers", "a budget"):
-        from qmoe_plugin.convert.sensitivity import PASSES, measure_sensitivity, relative_errors
-
-    spread = ids[torch.linspace(0, len(ids) - 1, min(len(ids), _SENSITIVITY_WINDOWS)).long()]
-    with step(progress, "Measuring sensitivity", PASSES * matrix_count(checkpoint)) as advance:
-        device = torch.device(budget.options.device)
-        sensitivity = measure_sensitivity(checkpoint, spread, calibrated, device, advance)
-    errors = {}
-    with step(progress, "Trying schemes", len(budget.groups)) as advance:
-        for group in budget.groups:
-            for name in group.modules:
-                measured = relative_errors(budget.modules[name], list(group.sizes), budget.dtype)
-                errors[name] = dict(zip(group.sizes, measured, strict=True))
-            advance(1)
-    return budget.choose(sensitivity, errors)
+@contextmanager
+def _optional(required: object, notes: list[str], work: Workspace | None = None) -> Iterator[None]:
+    """Around a calibration that nobody asked for, unless it is `required`: its failure becomes a note."""
+    try:
+        yield
+    except QmoeError as error:
+        if required:
+            raise
+        notes.append(without_data(str(error)))
+        if work:
+            shutil.rmtree(work.scratch)
+            work.scratch.mkdir()
 
 
-def _calibrated(
-    checkpoint: Checkpoint,
-    writer: Writer,
-    ids: Tensor,
+def _run_the_model(
+    checked: _Checked,
     options: Options,
+    ids: Tensor | None,
+    tokens: int,
     work: Workspace,
     progress: Progress | None,
-) -> Writer:
-    with needing("transformers", "--calibrate"):
-        from qmoe_plugin.convert.calibrate import calibrate, with_files
+) -> tuple[Recipe | None, Writer, int]:
+    """The recipe, the plan and its number of calibration tokens. With no `ids`, the model writes some."""
+    with needing("transformers", "a budget" if checked.budget else "--calibrate"):
+        from qmoe_plugin.convert.passes import Passes
 
-    writer, finished = with_files(writer, work.scratch), work.scratch / "finished"
-    if not finished.exists():
-        with step(progress, "Calibrating", matrix_count(checkpoint)) as advance:
-            calibrate(checkpoint, writer, ids, torch.device(options.device), advance)
-        write_text(finished, "")
-    return writer
+    device, output = torch.device(options.device), checked.tensor_bytes
+    trial = matrix_count(checked.checkpoint) * 5 // 8 if checked.budget else 0
+    copy = copy_of(checked.checkpoint, device)[1] if checked.data.own else 0
+    _check_space(work, max(copy, trial, output * (2 if checked.data else 1)) + checked.companions.nbytes)
+    passes = Passes(checked.checkpoint, device, work.scratch, progress)
+    recipe, writer = checked.recipe, checked.writer
+    ids = passes.own_text(tokens) if ids is None else ids
+    if checked.budget:
+        if not (file := work.output / RECIPE_FILE).exists():
+            write_text(file, passes.recipe_for(checked.budget, ids, bool(checked.data)).to_yaml())
+        passes.forget_trial()
+        recipe = load_recipe(file)
+        writer = plan(checked.checkpoint, recipe, options)
+    return (recipe, passes.calibrated(writer, ids), ids.numel()) if checked.data else (recipe, writer, 0)

@@ -26,7 +26,7 @@ from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.formats import first_that_holds, writers_for
 from qmoe_plugin.convert.planned import PlannedWeight, Rounding, keeps_codes
 from qmoe_plugin.loading.fused import fused_groups
-from qmoe_plugin.loading.recipe import Recipe
+from qmoe_plugin.loading.recipe import Recipe, scheme_in
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,8 @@ class Planner:
         stated, general = (recipe.stated(modules), recipe.resolve(modules)) if recipe else ({}, {})
 
         def choose(module: str, source: StoredWeight) -> PlannedWeight:
-            if module in stated:
-                return self.fit(source, stated[module])
+            if scheme := scheme_in(stated, module, source):
+                return self.fit(source, scheme)
             kept = self.fit(source, source.scheme)
             if not recipe or (not kept.scheme.is_float and self.holds(kept)):
                 return kept

@@ -1,12 +1,14 @@
 """A source weight as it will be written: kept, carried over with its codes, or quantized when it is read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from qmoe_kernels import QuantizedTensor, Scheme, quantize
 from qmoe_kernels.codes import E4M3_MAX
-from qmoe_kernels.quantizers import InputMoments
+from qmoe_kernels.quantizers import InputMoments, quantize_together
+from qmoe_kernels.quantizers.driver import check_finite
 from qmoe_kernels.quantizers.rounding import has_tensor_scale, largest_element, round_up
 from qmoe_kernels.quantizers.search import is_searched
 from qmoe_kernels.schemes import FP8_TENSOR, NVFP4, Element, ScaleCode, Shift
@@ -106,11 +108,22 @@ class PlannedWeight:
     def read(self, rows: range | None = None, columns: range | None = None) -> QuantizedTensor:
         return take_part(self.make(), rows, columns).to("cpu")
 
-    def make(self, inputs: InputMoments | None = None, input_peak: float = 0.0) -> QuantizedTensor:
-        """The weight, rounded for `inputs`. Static activation scales are set for `input_peak`."""
+    def make(self, input_peak: float = 0.0) -> QuantizedTensor:
+        """The weight, rounded without data. Static activation scales are set for `input_peak`."""
         with naming(self.name):
             source = self.source.read()
-            made = self._carry(source) if self.carried else self._round(source, inputs)
+            made = self._carry(source) if self.carried else self._round(source)
+        return self.with_activations(made, source, input_peak)
+
+    @property
+    def peak(self) -> float | None:
+        """What its tensor-wide scale is set for, if it has one."""
+        return (self.fixed_peak or self.fused.peak) if has_tensor_scale(self.scheme) else None
+
+    def with_activations(
+        self, made: QuantizedTensor, source: QuantizedTensor, input_peak: float
+    ) -> QuantizedTensor:
+        """`made`, declaring the activations that the plan gives it."""
         input_scale = source.input_scale if self.input_scheme in STATIC_INPUT_SCHEMES else None
         if self.needs_input_scale:
             assert self.input_scheme is not None
@@ -127,20 +140,32 @@ class PlannedWeight:
         zero = torch.full(self.scheme.grid(*self.shape), 2 ** (self.scheme.bits - 1), dtype=torch.uint8)
         return replace(source, scheme=self.scheme, zero=zero)
 
-    def _round(self, source: QuantizedTensor, inputs: InputMoments | None) -> QuantizedTensor:
+    def _round(self, source: QuantizedTensor) -> QuantizedTensor:
         scheme, rounding = self.scheme, self.rounding
         if scheme.is_float:
             return QuantizedTensor.from_float(source.dequantize(rounding.dtype))
-        peak = (self.fixed_peak or self.fused.peak) if has_tensor_scale(scheme) else None
         values, importance = values_of(source.to(rounding.device)), None
-        if rounding.search and inputs is None and len(self.fused.weights) > 1 and is_searched(scheme):
+        if rounding.search and len(self.fused.weights) > 1 and is_searched(scheme):
             importance = self.fused.importance(self.source, values)
         return quantize(
             values,
             scheme,
             search=rounding.search,
             importance=importance,
-            inputs=inputs,
             scale_dtype=rounding.dtype,
-            peak=peak,
+            peak=self.peak,
         )
+
+
+def round_for_inputs(
+    weights: Sequence[PlannedWeight], inputs: Sequence[InputMoments], input_peaks: Sequence[float]
+) -> list[QuantizedTensor]:
+    """As `make`, but for the least error on each one's inputs. The weights have one scheme and shape."""
+    scheme, rounding, sources, values = weights[0].scheme, weights[0].rounding, [], []
+    for weight in weights:
+        with naming(weight.name):
+            sources.append(weight.source.read())
+            values.append(values_of(sources[-1].to(rounding.device)))
+            check_finite(values[-1])
+    made = quantize_together(values, scheme, inputs, rounding.dtype, [weight.peak for weight in weights])
+    return list(map(PlannedWeight.with_activations, weights, made, sources, input_peaks))

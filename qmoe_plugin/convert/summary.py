@@ -9,7 +9,7 @@ from qmoe_kernels.schemes import Shift
 from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.guard import misreading
 from qmoe_plugin.convert.planned import PlannedWeight
-from qmoe_plugin.loading.recipe import Recipe
+from qmoe_plugin.loading.recipe import Recipe, scheme_in
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ def summarize(
     for module, weights in writer.contents.modules().items():
         for weight in cast(list[PlannedWeight], weights):
             old, new = weight.source.scheme, weight.scheme
-            if stated.get(module, new) != new:
-                change = f"{writer.name} cannot hold them in {stated[module]}, so they are in {new}"
+            if (wanted := scheme_in(stated, module, weight) or new) != new:
+                change = f"{writer.name} cannot hold them in {wanted}, so they are in {new}"
             elif not old.is_float and weight.is_rounded:
                 change = f"they were quantized a second time, from {old} to {new}"
             elif weight.carried and (old.shift, new.shift) == (Shift.ZERO_POINT, Shift.OFFSET):

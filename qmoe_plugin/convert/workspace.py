@@ -75,4 +75,4 @@ def workspace(out: Path, job: Mapping[str, object]) -> Iterator[Workspace]:
 
 
 def _has_work(*folders: Path) -> bool:
-    return any(path.is_file() for folder in folders for path in folder.glob("*"))
+    return any(path.is_file() for folder in folders for path in folder.rglob("*"))

@@ -105,10 +105,9 @@ def _expert_errors(base: _Observed, others: Sequence[_Observed]) -> list[list[li
     errors: list[list[list[float | None]]] = [[] for _ in others]
     for name, samples in (base.expert_inputs or {}).items():
         position = list(base.routed).index(name)
-        expected = [base.routed[name].expert(number, Inputs(rows)) for number, rows in enumerate(samples)]
+        expected = base.routed[name].experts(inputs := dict(enumerate(map(Inputs, samples))))
         for table, model in zip(errors, others, strict=True):
-            layer = list(model.routed.values())[position]
-            found = (layer.expert(number, Inputs(rows)) for number, rows in enumerate(samples))
+            found = list(model.routed.values())[position].experts(inputs)
             table.append(
                 [
                     float((a - b).norm() / b.norm()) if b.any() else None

@@ -1,7 +1,8 @@
 """Running a model in float32 with one matrix in memory at a time. Each is read when its turn comes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from qmoe_plugin.checkpoint import Checkpoint, StoredExperts, StoredProjection, 
 from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.rearranged import GatheredWeight
 from qmoe_plugin.checkpoint.stored import values_of
+from qmoe_plugin.loading.builder import return_freed_memory
 from qmoe_plugin.models.build import build_model
 
 
@@ -26,15 +28,27 @@ class Inputs:
         rows: [tokens, K].
         shares: [tokens], the router's weight for each row of an expert.
         pool: for an expert's gate and up, the inputs of the whole layer.
+        tokens: [tokens], for an expert, each row's number among the layer's.
     """
 
     rows: Tensor
     shares: Tensor | None = None
     pool: "Inputs | None" = None
+    tokens: Tensor | None = None
+
+    @property
+    def token_numbers(self) -> Tensor:
+        return torch.arange(len(self.rows), device=self.rows.device) if self.tokens is None else self.tokens
+
+
+Use = tuple[StoredWeight, Inputs]
 
 
 class StreamedModel:
     """A checkpoint's transformers model. Subclasses watch or change what happens at each matrix."""
+
+    weights_at_a_time = 0
+    """Experts are applied in groups whose down projections have about this many weights, or else singly."""
 
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device, advance: Callable[[int], object]
@@ -45,26 +59,31 @@ class StreamedModel:
         self._stored = {id(weight) for weight in checkpoint.weights.values()}
         self.routed: dict[str, RoutedExperts] = {}
         self.model = build_model(checkpoint, self, torch.float32, device)[0].requires_grad_(False)
+        self.vocabulary = self.model.config.get_text_config().vocab_size
         self.layers = [part for part in self.model.modules() if isinstance(part, GradientCheckpointingLayer)]
+        for layer in self.layers:
+            layer.register_forward_hook(lambda *_: return_freed_memory())
 
     def logits(self, ids: Tensor) -> Tensor:
         """[sequences, length] -> [sequences, length, vocabulary]."""
-        size = self.model.config.get_text_config().vocab_size
-        if ids.max() >= size:
+        if ids.max() >= (size := self.vocabulary):
             raise QmoeError(f"the tokenizer gives the id {ids.max()}, but the model has only {size} tokens")
         with explained("the model in config.json cannot be run", OSError):
             logits = self.model(input_ids=ids.to(self.device), use_cache=False).logits
         self._last = None
         return logits
 
-    def matrix(self, stored: StoredWeight) -> Tensor:
-        return values_of(stored.read().to(self.device)).float()
+    def values(self, stored: StoredWeight) -> Tensor:
+        return values_of(stored.read().to(self.device))
 
     def project(self, stored: StoredWeight, inputs: Inputs) -> Tensor:
         """[tokens, N]."""
         if not len(inputs.rows):
             return inputs.rows.new_empty(0, stored.shape[0])
-        return F.linear(inputs.rows, self.matrix(stored))
+        return F.linear(inputs.rows, self.values(stored).float())
+
+    def project_each(self, uses: Sequence[Use]) -> list[Tensor]:
+        return [self.project(stored, inputs) for stored, inputs in uses]
 
     def look_up(self, stored: StoredWeight, ids: Tensor) -> Tensor:
         """[tokens] -> [tokens, K]."""
@@ -73,9 +92,9 @@ class StreamedModel:
     def on_routing(self, name: str, hidden: Tensor, top_k_index: Tensor) -> None:
         """Called with the inputs of a layer's experts."""
 
-    def apply(self, stored: StoredWeight, inputs: Inputs) -> Tensor:
-        outputs = self.project(stored, inputs)
-        self._advance(stored.shape[0] * stored.shape[1])
+    def apply(self, uses: Sequence[Use]) -> list[Tensor]:
+        outputs = self.project_each(uses)
+        self._advance(sum(math.prod(stored.shape) for stored, _ in uses))
         return outputs
 
     def _linear(self, stored: StoredWeight, bias: Tensor | None, x: Tensor) -> Tensor:
@@ -83,10 +102,10 @@ class StreamedModel:
             self._last = x, Inputs(x.flatten(0, -2))
         if isinstance(stored, GatheredWeight) and id(stored) not in self._stored:
             # transformers splits or joins these, and subclasses know the matrices as they are stored.
-            outputs = torch.cat([self.apply(source, self._last[1]) for source in stored.sources], 1)
+            outputs = torch.cat(self.apply([(source, self._last[1]) for source in stored.sources]), 1)
             outputs = outputs[:, torch.as_tensor(stored.index)]
         else:
-            outputs = self.apply(stored, self._last[1])
+            [outputs] = self.apply([(stored, self._last[1])])
         outputs = outputs.unflatten(0, x.shape[:-1])
         return outputs if bias is None else outputs + bias.detach()
 
@@ -95,28 +114,32 @@ class StreamedModel:
     def linear(self, stored: StoredWeight, bias: Tensor | None, dtype: torch.dtype) -> nn.Module | None:
         if id(stored) not in self._stored and not isinstance(stored, GatheredWeight):
             return None
-        return _Call(partial(self._linear, stored, bias), self.device)
+        return Call(partial(self._linear, stored, bias), self.device)
 
     def embedding(
         self, stored: StoredWeight, padding_idx: int | None, dtype: torch.dtype
     ) -> nn.Module | None:
         if id(stored) not in self._stored:
             return None
-        return _Call(lambda ids: self.look_up(stored, ids.flatten()).unflatten(0, ids.shape), self.device)
+        return Call(lambda ids: self.look_up(stored, ids.flatten()).unflatten(0, ids.shape), self.device)
 
     def other(self, stored: StoredWeight, dtype: torch.dtype) -> None:
         return None
 
     def experts(self, stored: StoredExperts, activation: Activation, weight_on_input: bool) -> nn.Module:
         self.routed[stored.name] = RoutedExperts(self, stored, activation, weight_on_input)
-        return _Call(self.routed[stored.name], self.device)
+        return Call(self.routed[stored.name], self.device)
 
 
-class _Call(nn.Module):
-    def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
+class Call(nn.Module):
+    """A function in the place of a layer."""
+
+    def __init__(
+        self, function: Callable[..., Tensor], device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
         super().__init__()
         self._function = function
-        self.weight = torch.empty(0, device=device)  # Model code asks it for its device and dtype.
+        self.weight = torch.empty(0, dtype=dtype, device=device)  # Model code asks it for those.
 
     def forward(self, *arguments: Any) -> Tensor:
         return self._function(*arguments)
@@ -124,7 +147,7 @@ class _Call(nn.Module):
 
 @dataclass(frozen=True)
 class RoutedExperts:
-    """A layer's experts, applied one after another."""
+    """A layer's experts, applied a few at a time."""
 
     model: StreamedModel
     stored: StoredExperts
@@ -134,23 +157,37 @@ class RoutedExperts:
     def __call__(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         self.model.on_routing(self.stored.name, hidden, top_k_index)
         total, pool = torch.zeros_like(hidden), Inputs(hidden)
-        for number in range(len(self.stored.down.weights)):
-            tokens, slots = (top_k_index == number).nonzero(as_tuple=True)
-            rows, shares = hidden.index_select(0, tokens), top_k_weights[tokens, slots]
-            if self.weight_on_input:
-                outputs = self.expert(number, Inputs(rows * shares[:, None], None, pool))
-            else:
-                outputs = self.expert(number, Inputs(rows, shares, pool)) * shares[:, None]
-            total.index_add_(0, tokens, outputs)
+        numbers, slots = range(len(self.stored.down.weights)), top_k_index.flatten()
+        order = slots.argsort(stable=True)
+        starts = torch.searchsorted(slots[order], torch.arange(len(numbers) + 1).to(slots)).tolist()
+        step = max(1, self.model.weights_at_a_time // math.prod(self.stored.down.weights[0].shape))
+        for first in numbers[::step]:
+            group = {}
+            for number in numbers[first : first + step]:
+                chosen = order[starts[number] : starts[number + 1]]
+                tokens, shares = chosen // top_k_index.shape[1], top_k_weights.flatten()[chosen]
+                rows = hidden.index_select(0, tokens)
+                if self.weight_on_input:
+                    group[number] = Inputs(rows * shares[:, None], None, pool, tokens)
+                else:
+                    group[number] = Inputs(rows, shares, pool, tokens)
+            for inputs, outputs in zip(group.values(), self.experts(group), strict=True):
+                weighted = outputs if inputs.shares is None else outputs * inputs.shares[:, None]
+                total.index_add_(0, inputs.token_numbers, weighted)
         return total
 
-    def expert(self, number: int, inputs: Inputs) -> Tensor:
-        """One expert's outputs, before the router's weights."""
-        projected = torch.cat(
-            [self._project(part, number, inputs) for part in self.stored.projections[:-1]], -1
-        )
-        return self._project(self.stored.down, number, Inputs(self.activation(projected), inputs.shares))
+    def experts(self, inputs: Mapping[int, Inputs]) -> list[Tensor]:
+        """The outputs of the experts with these numbers, before the router's weights."""
+        projected = zip(*(self._project(part, inputs) for part in self.stored.projections[:-1]), strict=True)
+        hidden = {
+            number: replace(inputs[number], rows=self.activation(torch.cat(parts, -1)), pool=None)
+            for number, parts in zip(inputs, projected, strict=True)
+        }
+        return self._project(self.stored.down, hidden)
 
-    def _project(self, projection: StoredProjection, number: int, inputs: Inputs) -> Tensor:
-        outputs = self.model.apply(projection.weights[number], inputs)
-        return outputs if projection.bias is None else outputs + projection.bias.read()[number].to(outputs)
+    def _project(self, projection: StoredProjection, inputs: Mapping[int, Inputs]) -> list[Tensor]:
+        outputs = self.model.apply([(projection.weights[number], inputs[number]) for number in inputs])
+        if projection.bias is None:
+            return outputs
+        bias = projection.bias.read().to(outputs[0])
+        return [rows + bias[number] for number, rows in zip(inputs, outputs, strict=True)]

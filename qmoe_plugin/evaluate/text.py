@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,21 @@ def check_tokens(limit: int) -> None:
     check_count("--tokens", limit, 2, MAX_TOKENS)
 
 
+def has_tokenizer(folder: Path | None) -> bool:
+    return folder is not None and any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
+
+def load_tokenizer(folder: Path | None) -> Any:
+    from transformers import AutoTokenizer
+
+    with explained(f"the tokenizer in {folder} cannot be loaded"):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def window_length(checkpoint: Checkpoint) -> int:
+    return max(2, min(_WINDOW, text_config(checkpoint.config).get("max_position_embeddings") or _WINDOW))
+
+
 def read_windows(path: Path, checkpoint: Checkpoint, limit: int) -> Windows:
     """Up to `limit` tokens from the start of a UTF-8 file, in equal windows of at most 512.
 
@@ -42,7 +58,7 @@ def read_windows(path: Path, checkpoint: Checkpoint, limit: int) -> Windows:
     """
     text = _read_text(path, limit * _LONGEST_TOKEN)
     config, folder = text_config(checkpoint.config), checkpoint.folder
-    as_bytes = not folder or not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+    as_bytes = not has_tokenizer(folder)
     if as_bytes and path not in (CALIBRATION_SAMPLE, EVALUATION_SAMPLE):
         raise QmoeError(f"{folder} has no tokenizer, so it cannot be run on {path}")
     size = config.get("vocab_size", 256)
@@ -50,7 +66,7 @@ def read_windows(path: Path, checkpoint: Checkpoint, limit: int) -> Windows:
     ids = ids[:limit]
     if len(ids) < 2:
         raise QmoeError(f"{path} is too short: it has {len(ids)} token{'s' * (not ids)}")
-    room = max(2, min(_WINDOW, config.get("max_position_embeddings") or _WINDOW)) - len(start)
+    room = window_length(checkpoint) - len(start)
     count = math.ceil(len(ids) / room)
     length = len(ids) // count
     return Windows(torch.tensor([start + ids[n * length : (n + 1) * length] for n in range(count)]), as_bytes)
@@ -69,9 +85,6 @@ def _read_text(path: Path, characters: int) -> str:
 
 def _encode(text: str, folder: Path | None) -> tuple[list[int], list[int]]:
     """The ids that the tokenizer starts every sequence with, and the text's own."""
-    from transformers import AutoTokenizer
-
-    with explained(f"the tokenizer in {folder} cannot be loaded"):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = load_tokenizer(folder)
     start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
     return start, tokenizer.encode(text, add_special_tokens=False, verbose=False)

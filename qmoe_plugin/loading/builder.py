@@ -20,6 +20,7 @@ from qmoe_kernels.shards import join_rows, layout_of, stack, take_columns, take_
 from qmoe_layers import ExpertBank, QuantExperts
 from qmoe_plugin.checkpoint.stored import StoredExperts, StoredProjection, StoredWeight
 from qmoe_plugin.loading.fused import Fused
+from qmoe_plugin.loading.recipe import scheme_in
 
 
 @contextmanager
@@ -83,8 +84,10 @@ class Builder:
     offload: Callable[["Builder", Share], list[ExpertBank]] | None = None
 
     def scheme_of(self, stored: StoredWeight, name: str | None = None) -> Scheme:
-        """The scheme that a weight ends up in. `name` is its key in `schemes`, if not its own name."""
-        return self.schemes.get(name or stored.name, FLOAT) if stored.scheme.is_float else stored.scheme
+        """The scheme that a weight ends up in. `name` is that of its module, if it is an expert's."""
+        if not stored.scheme.is_float:
+            return stored.scheme
+        return scheme_in(self.schemes, name or stored.name, stored) or FLOAT
 
     def weight_bytes(self, stored: StoredWeight, name: str | None = None) -> int:
         """About what a weight will take, from its header."""
@@ -172,7 +175,7 @@ class Builder:
                     f"the model's experts {'need' if activation.gated else 'have no'} gate projections"
                 )
             banks = (self.offload or Builder.banks)(self, share) if share else []
-            _return_freed_memory()
+            return_freed_memory()
             return QuantExperts(banks, len(share.placement), activation, weight_on_input)
 
     def banks(self, held: Share) -> list[ExpertBank]:
@@ -195,7 +198,7 @@ class Builder:
         for positions in alike.values():
             *gate_up, down = (stack([projection.pop(at) for at in positions]) for projection in projections)
             biases, channels = self._beside(stored, [members[at] for at in positions], rows[positions], share)
-            _return_freed_memory()
+            return_freed_memory()
             numbers = [places[position] for position in positions]
             banks.append(ExpertBank(gate_up, down, *biases, numbers, self.quantize_activations, channels))
         return banks
@@ -283,7 +286,7 @@ def _fill_input_scales(weights: Sequence[QuantizedTensor]) -> dict[int, Quantize
     return dict(enumerate(weights))
 
 
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """glibc keeps the holes that a layer's temporaries leave between the weights, and they add up."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

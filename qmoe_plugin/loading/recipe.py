@@ -6,10 +6,11 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import yaml
 
@@ -17,6 +18,7 @@ from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.schemes import FLOAT, Element, Scheme, Shift, affine, get_scheme
 from qmoe_plugin.checkpoint.config import explained
 from qmoe_plugin.checkpoint.roles import Role, role_of
+from qmoe_plugin.checkpoint.stored import StoredWeight
 
 MAX_RECIPE_BYTES = 256_000
 MAX_PATTERN_LENGTH = 256
@@ -24,6 +26,8 @@ MAX_PATTERN_LENGTH = 256
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
 
 _KEPT_IN_FLOAT = (Role.ROUTER, Role.OTHER)
+
+Modules = Mapping[str, Sequence[StoredWeight]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Recipe:
             means 8-bit integers: they lose far more than other weights at fewer bits.
         modules: glob pattern -> scheme. A pattern matches a module or one of its parents, and the first
             match wins. Routers and whatever is not a linear layer stay in float, unless a pattern
-            matches nothing else.
+            matches nothing else. A pattern that matches no module may match single experts.
     """
 
     default: Scheme
@@ -56,37 +60,45 @@ class Recipe:
         """Equal for recipes that say the same, however their files are spelled."""
         return hashlib.sha256(self.to_yaml().encode()).hexdigest()[:16]
 
-    def resolve(self, modules: Iterable[str]) -> dict[str, Scheme]:
-        """The scheme of each weight matrix. Pass all of a model's: a pattern with no effect is an error.
+    def resolve(self, modules: Modules) -> dict[str, Scheme]:
+        """The scheme of each module. Pass all of a model's: a pattern with no effect is an error.
 
-        A layer's routed experts count as `<block>.experts.gate_proj`, `up_proj` and `down_proj`.
+        A layer's routed experts count as `<block>.experts.gate_proj`, `up_proj` and `down_proj`. Single
+        experts that a pattern takes are there too, under their own names; see `scheme_in`.
         """
-        names = list(modules)
-        stated, wide = self.stated(names), _widened(self.default)
-        return {name: stated.get(name, wide if role_of(name) is Role.EMBEDDING else FLOAT) for name in names}
+        wide = _widened(self.default)
+        general = {name: wide if role_of(name) is Role.EMBEDDING else FLOAT for name in modules}
+        return general | self.stated(modules)
 
-    def stated(self, modules: Iterable[str]) -> dict[str, Scheme]:
+    def stated(self, modules: Modules) -> dict[str, Scheme]:
         """`resolve`, without the modules that the recipe leaves to the general rules."""
-        names = list(modules)
         by_role = {Role.PROJECTION: self.default, Role.EMBEDDING: self.embeddings}
-        general = {name: scheme for name in names if (scheme := by_role.get(role_of(name)))}
-        return general | self.matched(names)
+        general = {name: scheme for name in modules if (scheme := by_role.get(role_of(name)))}
+        return general | self.matched(modules)
 
-    def matched(self, modules: Iterable[str]) -> dict[str, Scheme]:
-        """`resolve`, for only the modules that a pattern takes."""
-        roles = {name: role_of(name) for name in modules}
+    def matched(self, modules: Modules) -> dict[str, Scheme]:
+        """`resolve`, for only what a pattern takes."""
+        homes = {x.name: name for name, weights in modules.items() for x in weights if x.name != name}
         chosen: dict[str, Scheme] = {}
+        whole, single = sorted(modules), sorted(homes)
         for pattern, scheme in self.modules.items():
-            matched = _matches(pattern, roles)
+            matched = _matches(pattern, whole) or _matches(pattern, single) or _refuse(pattern, modules)
             if not scheme.is_float:
-                matched = [name for name in matched if roles[name] not in _KEPT_IN_FLOAT] or matched
-            if all(name in chosen for name in matched):
+                matched = [name for name in matched if role_of(name) not in _KEPT_IN_FLOAT] or matched
+            if not (
+                free := [name for name in matched if name not in chosen and homes.get(name) not in chosen]
+            ):
                 raise QmoeError(
                     f"the recipe's pattern {pattern!r} has no effect: earlier patterns take every module "
                     f"that it matches, such as {matched[0]}. The first match wins, so move it up"
                 )
-            chosen = dict.fromkeys(matched, scheme) | chosen
+            chosen |= dict.fromkeys(free, scheme)
         return chosen
+
+
+def scheme_in(schemes: Mapping[str, Scheme], module: str, weight: StoredWeight) -> Scheme | None:
+    """What a recipe's `schemes` give one matrix of a module. A single expert's entry comes first."""
+    return schemes.get(weight.name) or schemes.get(module)
 
 
 def _widened(scheme: Scheme) -> Scheme:
@@ -95,11 +107,17 @@ def _widened(scheme: Scheme) -> Scheme:
     return scheme if scheme.is_float else affine(8, 64, Shift.SYMMETRIC)
 
 
-def _matches(pattern: str, names: Iterable[str]) -> list[str]:
-    names = list(names)
+def _matches(pattern: str, names: list[str]) -> list[str]:
+    """`names` are sorted, so that only those that begin as the pattern does are tried."""
+    start = re.split(r"[*?[]", pattern)[0]
+    first, last = (
+        side(names, start, key=lambda name: name[: len(start)]) for side in (bisect_left, bisect_right)
+    )
     rule = re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}")
-    if matched := [name for name in names if rule.match(name)]:
-        return matched
+    return list(filter(rule.match, names[first:last]))
+
+
+def _refuse(pattern: str, names: Iterable[str]) -> NoReturn:
     kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in names})
     nearest = difflib.get_close_matches(pattern, kinds, n=8, cutoff=0)
     raise QmoeError(

@@ -1,6 +1,7 @@
-"""Calibration, sensitivity and budgets."""
+"""Calibration, measured losses and budgets."""
 
 import itertools
+import json
 import random
 import shutil
 
@@ -8,18 +9,21 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from qmoe_kernels import SCHEMES, QmoeError, quantize
+from qmoe_kernels import QmoeError, quantize
 from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.convert.budget import allocate
 from qmoe_plugin.convert.job import convert
-from qmoe_plugin.convert.plan import Options
-from qmoe_plugin.convert.sensitivity import measure_sensitivity, relative_errors
+from qmoe_plugin.convert.own_text import Author
+from qmoe_plugin.convert.plan import Options, plan
+from qmoe_plugin.convert.sensitivity import measure_losses
 from qmoe_plugin.evaluate.quality import compare
 from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE, EVALUATION_SAMPLE, read_windows
+from qmoe_plugin.loading.recipe import load_recipe
 from qmoe_plugin.sizes import parse_size
 from qmoe_plugin.transformers import from_pretrained
-from tests.convert.folders import Q_PROJ, files_in, logits_of, matrices_in, tensors_in
+from tests.convert.folders import Q_PROJ, config_in, files_in, logits_of, matrices_in, tensors_in
 from tests.tiny import relative_error
+from tests.tiny.families import save_tokenizer
 
 
 def divergences(source, *folders):
@@ -28,7 +32,7 @@ def divergences(source, *folders):
 
 def test_each_step_lowers_the_divergence_on_unseen_text(source, tmp_path):
     convert(source, tmp_path / "plain", "int3-g64", Options(search=False))
-    bits = convert(source, tmp_path / "search", "int3-g64").bits_per_weight
+    bits = convert(source, tmp_path / "search", "int3-g64", calibration="none").bits_per_weight
     convert(source, tmp_path / "calibrated", "int3-g64", calibration=CALIBRATION_SAMPLE, tokens=1024)
     convert(source, tmp_path / "budget", bits=bits, calibration=CALIBRATION_SAMPLE, tokens=1024)
     found = divergences(source, *(tmp_path / name for name in ("plain", "search", "calibrated", "budget")))
@@ -61,23 +65,126 @@ def test_static_activation_scales_are_set_for_the_largest_input(scheme, reach, s
     assert float(found) == pytest.approx(peak / reach, rel=0.01)
 
 
-@pytest.mark.parametrize("module", ["lm_head", "model.layers.1.mlp.experts.down_proj"])
-def test_sensitivity_predicts_the_measured_divergence(module, source, out, tmp_path):
-    checkpoint = open_checkpoint(source)
+@pytest.mark.parametrize("module", ["lm_head", "model.embed_tokens", "*.1.mlp.experts.down_proj", "*.v_proj"])
+def test_the_losses_predict_the_measured_divergence(module, source, out, tmp_path):
+    # Every expert is used, since no gradient shows the router changing its choice.
+    source, config = shutil.copytree(source, tmp_path / "source"), config_in(source)
+    every = len(open_checkpoint(source).modules()["model.layers.1.mlp.experts.down_proj"])
+    (source / "config.json").write_text(json.dumps(config | {"num_experts_per_tok": every}))
+    checkpoint, recipe = open_checkpoint(source), tmp_path / "one.yaml"
+    recipe.write_text(f"default: float\nmodules: {{'{module}': int5-g64}}")
     ids = read_windows(EVALUATION_SAMPLE, checkpoint, 1024).ids
-    sensitivity = measure_sensitivity(checkpoint, ids, False, torch.device("cpu"), lambda count: None)
-    [error] = relative_errors(checkpoint.modules()[module], [SCHEMES["int4-g64"]], torch.bfloat16)
-    (tmp_path / "one.yaml").write_text(f"default: float\nmodules: {{{module}: int4-g64}}")
-    convert(source, out, tmp_path / "one.yaml")
-    assert divergences(source, out) == [pytest.approx(sensitivity[module] * error, rel=0.3)]
+    trial = plan(checkpoint, load_recipe(recipe), Options())
+    losses = measure_losses(checkpoint, trial, ids, torch.device("cpu"), lambda count: None)
+    convert(source, out, recipe, calibration="none")
+    assert divergences(source, out) == [pytest.approx(sum(losses.values()), rel=0.3)]
+
+
+def test_a_budget_gives_fewer_bits_to_the_experts_that_matter_less(source, out, tmp_path):
+    source, tensors = shutil.copytree(source, tmp_path / "source"), tensors_in(source)
+    for name in (name for name in tensors if ".experts.1.down_proj" in name):
+        tensors[name] *= 0.01
+    save_file(tensors, source / "model.safetensors")
+    convert(source, out, options=Options("compressed-tensors"), bits=5, tokens=512)
+    bits = {name: weight.scheme.bits for name, weight in matrices_in(out).items() if ".experts." in name}
+    idle, others = ({bits[x] for x in bits if (".experts.1." in x) == wanted} for wanted in (True, False))
+    assert max(idle) < min(others)
+    assert relative_error(logits_of(out), logits_of(source)) < 0.15
+
+
+def test_a_budget_measures_a_source_that_is_quantized_already(source, out, tmp_path):
+    convert(source, tmp_path / "four", "int4-g64", calibration="none")
+    bits = convert(tmp_path / "four", tmp_path / "even", "int3-g64", tokens=512).bits_per_weight
+    convert(tmp_path / "four", out, bits=bits, tokens=512)
+    even, budget = divergences(tmp_path / "four", tmp_path / "even", out)
+    assert budget < even
+
+
+def test_a_recipe_alone_calibrates_on_the_built_in_text(source, out, tmp_path):
+    assert not convert(source, out, "int4-g64", tokens=300).notes
+    convert(source, tmp_path / "asked", "int4-g64", calibration="builtin", tokens=300)
+    assert files_in(out) == files_in(tmp_path / "asked")
+    assert "calibrated on 300 tokens" in (out / "README.md").read_text()
+
+
+def without_tokenizer(source, monkeypatch):
+    for file in source.glob("tokenizer*"):
+        file.unlink()
+
+
+def with_a_damaged_tokenizer(source, monkeypatch):
+    (source / "tokenizer.json").write_text("{")
+
+
+def with_a_broken_last_layer(source, monkeypatch):
+    def broken(self, x):
+        raise RuntimeError("no kernel")
+
+    monkeypatch.setattr(
+        "transformers.Qwen3MoeForCausalLM.forward", lambda self, **x: broken(self.model(**x), x)
+    )
+
+
+def with_no_time(source, monkeypatch):
+    monkeypatch.setattr("qmoe_plugin.convert.data._NANOSECONDS_FOR_A_WEIGHT", 1e9)
+
+
+def with_no_memory(source, monkeypatch):
+    monkeypatch.setattr("qmoe_plugin.convert.data.memory_of", lambda device: 100_000)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (without_tokenizer, "has no tokenizer"),
+        (with_a_damaged_tokenizer, "cannot be loaded"),
+        (with_a_broken_last_layer, "no kernel"),
+        (with_no_time, "hours"),
+        (with_no_memory, "memory"),
+    ],
+)
+def test_where_it_cannot_it_says_so_and_rounds_without_data(
+    change, reason, source, out, tmp_path, monkeypatch
+):
+    convert(source, tmp_path / "none", "int4-g64", calibration="none")
+    change(source := shutil.copytree(source, tmp_path / "source"), monkeypatch)
+    [note] = convert(source, out, "int4-g64", tokens=64).notes
+    assert "rounded without data" in note and reason in note
+    assert files_in(out)["model.safetensors"] == files_in(tmp_path / "none")["model.safetensors"]
+    assert "without calibration" in (out / "README.md").read_text()
+
+
+def test_a_calibration_that_was_asked_for_does_not_give_way(source, out, monkeypatch):
+    with_a_broken_last_layer(source, monkeypatch)
+    with pytest.raises(QmoeError, match="no kernel"):
+        convert(source, out, "int4-g64", calibration="builtin", tokens=64)
+
+
+def test_a_models_own_text_is_drawn_from_its_distribution(source, tmp_path):
+    source, tensors = shutil.copytree(source, tmp_path / "source"), tensors_in(source)
+    tensors["lm_head.weight"] *= 5
+    save_file(tensors, source / "model.safetensors")
+    ids = Author(open_checkpoint(source), torch.device("cpu"), tmp_path, int).write(range(32), 128, int)
+    # Past the openings, the surprise of a text that a model wrote is its entropy.
+    logs = logits_of(source, ids)[:, 95:-1].log_softmax(-1)
+    surprise, entropy = -logs.gather(2, ids[:, 96:, None]).mean(), -(logs.exp() * logs).sum(-1).mean()
+    assert abs(surprise - entropy) < 0.2 and entropy < -logs.mean() - 2
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "llama4", "deepseek_v3", "nemotron_h", "gemma2"])
+def test_other_families_write_their_own_text(family, tiny, out, tmp_path):
+    save_tokenizer(source := shutil.copytree(tiny(family), tmp_path / "source"))
+    convert(source, out, "int8-g32", calibration="self", tokens=24)
+    assert "24 tokens of its own text" in (out / "README.md").read_text()
+    assert relative_error(logits_of(out), logits_of(source)) < 0.05
 
 
 @pytest.mark.parametrize("format", ["mlx", "compressed-tensors"])
 def test_a_size_is_met_and_the_saved_recipe_gives_the_same_checkpoint(format, source, out, tmp_path):
-    convert(source, out, options=Options(format), size=700_000, tokens=256)
+    convert(source, out, options=Options(format), size=700_000, tokens=256, calibration="none")
     written = files_in(out)
     assert 640_000 < sum(map(len, written.values())) <= 700_000
-    convert(source, tmp_path / "again", out / "qmoe-recipe.yaml")
+    convert(source, tmp_path / "again", out / "qmoe-recipe.yaml", calibration="none")
     assert files_in(tmp_path / "again")["model.safetensors"] == written["model.safetensors"]
 
 
@@ -129,7 +236,7 @@ def test_with_no_data_a_small_column_in_v_matters_in_q_but_one_in_o_does_not(sou
     output = Q_PROJ.replace("q_", "o_")
     tensors[f"{output}.weight"][:, :32] *= 0.2
     save_file(tensors, source / "model.safetensors")
-    convert(source, out, "int4-g64")
+    convert(source, out, "int4-g64", calibration="none")
     errors = (matrices_in(out)[Q_PROJ].dequantize() - tensors[f"{Q_PROJ}.weight"]).square().mean(0)
     assert errors[7] < 0.2 * errors.median()
     even = quantize(tensors[f"{output}.weight"], "int4-g64", search=True)

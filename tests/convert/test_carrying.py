@@ -60,7 +60,7 @@ def test_symmetric_weights_are_carried_exactly_into_wider_schemes(scheme, source
 
 def test_nvfp4_experts_keep_their_tensor_scales_in_mlx(out):
     folder = FIXTURES / "qwen3moe-ct-nvfp4"
-    done = convert(folder, out, options=Options("mlx"))
+    done = convert(folder, out, options=Options("mlx"), calibration="none")
     experts = {name: weight for name, weight in matrices_in(folder).items() if ".experts." in name}
     after = matrices_in(out)
     for name, weight in experts.items():

@@ -33,7 +33,7 @@ def recipe_file(folder, text):
 
 @pytest.mark.parametrize("name", SCHEMES)
 def test_every_scheme_is_as_close_as_its_bits_allow(name, source, out):
-    scheme, done = SCHEMES[name], convert(source, out, name)
+    scheme, done = SCHEMES[name], convert(source, out, name, calibration="none")
     expected = (
         "mlx" if scheme.shift is Shift.OFFSET else "fp8" if name == "fp8-block" else "compressed-tensors"
     )

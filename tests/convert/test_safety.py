@@ -21,12 +21,12 @@ from tests.convert.folders import files_in, tensors_in
 from tests.faults import FAULTS, after_each_fault
 from tests.tiny.families import small_llama
 
-PLAIN = {"recipe": "int4-g64-zp", "shard_bytes": 100_000}
+PLAIN = {"recipe": "int4-g64-zp", "shard_bytes": 100_000, "calibration": "none"}
 CALIBRATED = {"bits": 6, "calibration": CALIBRATION_SAMPLE, "tokens": 128}
 
 
 def count_rounding(monkeypatch, stop_after=None, stop=None):
-    done, original = [], PlannedWeight._round
+    done, original = [], PlannedWeight.with_activations
 
     def counted(self, *arguments):
         if len(done) == stop_after:
@@ -34,7 +34,7 @@ def count_rounding(monkeypatch, stop_after=None, stop=None):
         done.append(self.name)
         return original(self, *arguments)
 
-    monkeypatch.setattr(PlannedWeight, "_round", counted)
+    monkeypatch.setattr(PlannedWeight, "with_activations", counted)
     return done
 
 
@@ -71,11 +71,12 @@ def test_a_kill(source, out, monkeypatch):
     assert_resumes(source, out, PLAIN, monkeypatch)
 
 
-def test_an_interrupted_calibration(source, out, monkeypatch):
+@pytest.mark.parametrize("arguments", [CALIBRATED, {"recipe": "nvfp4", "calibration": "self", "tokens": 32}])
+def test_an_interrupted_calibration(arguments, source, out, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        count_rounding(patch, 20, interrupt)
-        convert(source, out, **CALIBRATED)
-    assert_resumes(source, out, CALIBRATED, monkeypatch)
+        count_rounding(patch, 30, interrupt)
+        convert(source, out, **arguments)
+    assert_resumes(source, out, arguments, monkeypatch)
 
 
 @pytest.mark.parametrize("fault", FAULTS)

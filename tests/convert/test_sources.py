@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.convert.job import convert
+from qmoe_plugin.convert.kept import KeptWeight
 from qmoe_plugin.convert.planned import PlannedWeight
 from tests.convert.folders import Q_PROJ, config_in, files_in, tensors_in
 
@@ -157,7 +158,19 @@ def test_a_source_that_changes(change, last, copy, out, monkeypatch):
 
     monkeypatch.setattr(PlannedWeight, "make", make)
     with pytest.raises(QmoeError, match="changed while"):
-        convert(copy, out, "mxfp4", shard_bytes=100_000)
+        convert(copy, out, "mxfp4", shard_bytes=100_000, calibration="none")
+    assert not out.exists()
+
+
+def test_a_source_that_changes_during_the_default_calibration(copy, out, monkeypatch):
+    def keep(self, made, original=KeptWeight.keep):
+        if self.name == Q_PROJ:
+            replace_weights(copy)
+        return original(self, made)
+
+    monkeypatch.setattr(KeptWeight, "keep", keep)
+    with pytest.raises(QmoeError, match="changed while"):
+        convert(copy, out, "mxfp4", tokens=64)
     assert not out.exists()
 
 

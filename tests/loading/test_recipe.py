@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,14 +8,23 @@ from transformers import AutoModelForCausalLM
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.convert.job import convert
+from qmoe_plugin.convert.plan import Options
 from qmoe_plugin.loading.recipe import load_recipe
+from qmoe_plugin.transformers import from_pretrained
 from tests.convert.folders import IDS, logits_of, matrices_in
 from tests.tiny import FAMILIES
 from tests.transformers.outputs import assert_close
 
 READY = sorted((Path(__file__).parents[2] / "configs" / "recipes").glob("*.yaml"))
 LAYER = ["self_attn.q_proj", "mlp.gate", "mlp.experts.gate_proj", "mlp.experts.down_proj"]
-MODULES = ["model.embed_tokens", "lm_head", *(f"model.layers.{n}.{x}" for n in (1, 10) for x in LAYER)]
+NAMES = ["model.embed_tokens", "lm_head", *(f"model.layers.{n}.{x}" for n in (1, 10) for x in LAYER)]
+MODULES = {
+    name: [
+        SimpleNamespace(name=name.replace("experts", f"experts.{n}"))
+        for n in range(1 + 11 * ("experts" in name))
+    ]
+    for name in NAMES
+}
 
 
 @pytest.fixture
@@ -179,3 +189,37 @@ def test_shipped_recipes_go_by_name_unless_a_file_has_it(tmp_path, monkeypatch):
         load_recipe("int3-smal")
     Path("int3-small").write_text("default: nvfp4")
     assert load_recipe("int3-small") == load_recipe("nvfp4")
+
+
+def test_a_pattern_that_matches_no_module_takes_single_experts(load):
+    lines = [
+        "default: int4-g64",
+        "modules:",
+        "  '*.1.mlp.experts.down_proj': float",
+        "  '*.experts.[03]': nvfp4",
+    ]
+    found = load("\n".join([*lines, "  '*.10.*': mxfp4"])).resolve(MODULES)
+    assert {name: str(found[name]) for name in found if name not in NAMES} == {
+        f"model.layers.{layer}.mlp.experts.{number}.{part}_proj": "nvfp4"
+        for layer, part in [(1, "gate"), (10, "gate"), (10, "down")]
+        for number in (0, 3)
+    }
+    for pattern, message in [
+        ("*.experts.12", "matches no weight"),
+        ("*.1.mlp.experts.2.down_proj", "no effect"),
+    ]:
+        with pytest.raises(QmoeError, match=message):
+            load("\n".join([*lines, f"  '{pattern}': mxfp4"])).resolve(MODULES)
+
+
+def test_single_experts_get_their_schemes_in_a_conversion_and_while_loading(source, out, load):
+    recipe = load(
+        "default: int4-g64-zp\nembeddings: float\nmodules: {'*.experts.1': int8-g64-zp, '*.2.up_proj': float}"
+    )
+    convert(source, out, recipe, Options(search=False))
+    for name, weight in matrices_in(out).items():
+        if ".experts." in name:
+            assert weight.scheme.bits == (8 if ".experts.1." in name else 0 if ".2.up_proj" in name else 4)
+    assert_close(from_pretrained(source, recipe, torch.float32)(IDS).logits, logits_of(out))
+    with pytest.raises(QmoeError, match="stacks a projection's experts"):
+        convert(source, out.with_name("mlx"), load("default: int4-g64\nmodules: {'*.experts.1': int8-g64}"))

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from qmoe_kernels import SCHEMES, QmoeError, quantize
-from qmoe_kernels.quantizers import InputMoments, guess_importance
+from qmoe_kernels.quantizers import InputMoments, guess_importance, quantize_together
+from qmoe_kernels.schemes import get_scheme
 
 KINDS = ["int2-g32", "int4-g64", "int8-g128", "int3-g32-sym", "int4-g128-zp", "nvfp4", "mxfp4", "mxfp8"]
 KINDS += ["fp8-block", "fp8-channel", "fp8-tensor"]
@@ -92,6 +93,17 @@ def test_feedback_is_gptq():
         expected -= miss[:, None] * inverse[k] / inverse[k, k]
         inverse = inverse - inverse[:, k, None] * inverse[k] / inverse[k, k]
     torch.testing.assert_close(found.dequantize(torch.float64), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("name", KINDS)
+def test_matrices_that_are_rounded_together_come_out_as_they_do_alone(name):
+    weights, inputs = randn(3, 70, 200).bfloat16(), correlated_inputs(200)
+    moments = [InputMoments(x.T @ x) for x in (inputs, inputs.flip(1), inputs.roll(70, 1))]
+    together = quantize_together(list(weights), get_scheme(name), moments, torch.bfloat16, [None] * 3)
+    for found, weight, own in zip(together, weights, moments, strict=True):
+        alone = quantize(weight, name, inputs=own, scale_dtype=torch.bfloat16)
+        assert torch.equal(found.dequantize(), alone.dequantize())
 
 
 def test_inputs_that_were_all_zero_give_the_unweighted_search():

@@ -50,5 +50,6 @@ def fit(blocks: Tensor, importance: Tensor, levels: Levels, scheme: Scheme) -> t
 
 def feed_back(columns: Tensor, coupling: Tensor, levels: Levels, scheme: Scheme) -> Tensor:
     rounded = columns.new_empty(columns.shape)
-    _call(_feed_back, columns, *columns.shape, coupling, rounded, *levels, *_grid(scheme))
+    for given, shares, result, *terms in zip(columns, coupling, rounded, *levels, strict=True):
+        _call(_feed_back, given, *given.shape, shares, result, *terms, *_grid(scheme))
     return rounded

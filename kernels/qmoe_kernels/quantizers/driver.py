@@ -1,7 +1,7 @@
 """Quantize a weight a few rows at a time, so that working memory stays small."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor
 from qmoe_kernels.codes import E4M3_MAX
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.quantizers.feedback import InputMoments, round_with_feedback
+from qmoe_kernels.quantizers.levels import Levels
 from qmoe_kernels.quantizers.loops import loops_for
 from qmoe_kernels.quantizers.rounding import TINY, has_tensor_scale, largest_element, round_up
 from qmoe_kernels.quantizers.search import choose_levels
@@ -61,13 +62,27 @@ def quantize(
     importance = _column_costs(weight, importance) if search or importance is not None else None
     dtype = scale_dtype or (weight.dtype if scheme.element is Element.UINT else torch.float32)
     fields: dict[str, Tensor] = {}
-    lead = weight.shape[:-2]
+    lead, each = weight.shape[:-2], None if inputs is None else [inputs]
     for index, matrix in enumerate(weight.reshape(-1, *weight.shape[-2:])):
-        for name, tensor in _quantize_matrix(matrix, scheme, dtype, peak, importance, inputs).items():
+        [made] = _quantize_matrices([matrix], scheme, dtype, [peak], importance, each)
+        for name, tensor in made.items():
             if name not in fields:
                 fields[name] = tensor.new_empty((*lead, *tensor.shape))
             fields[name].view(-1, *tensor.shape)[index] = tensor
     return QuantizedTensor(scheme, tuple(weight.shape), **fields)  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+def quantize_together(
+    weights: Sequence[Tensor],
+    scheme: Scheme,
+    inputs: Sequence[InputMoments],
+    scale_dtype: torch.dtype,
+    peaks: Sequence[float | None],
+) -> list[QuantizedTensor]:
+    """What `quantize` gives for each of some finite matrices of one shape, in far fewer steps."""
+    made = _quantize_matrices(weights, scheme, scale_dtype, peaks, None, inputs)
+    return [QuantizedTensor(scheme, tuple(weights[0].shape), **fields) for fields in made]  # type: ignore[arg-type]
 
 
 def check_finite(weight: Tensor) -> None:
@@ -110,43 +125,61 @@ def _chunks(matrix: Tensor, block_n: int, large: bool = False) -> Iterator[Tenso
     return (rows.float() for rows in matrix.split(block_n * math.ceil(size / (block_n * matrix.shape[1]))))
 
 
-def _quantize_matrix(
-    matrix: Tensor,
+def _quantize_matrices(
+    matrices: Sequence[Tensor],
     scheme: Scheme,
     dtype: torch.dtype,
-    peak: float | None,
+    peaks: Sequence[float | None],
     importance: Tensor | None,
-    inputs: InputMoments | None,
-) -> dict[str, Tensor]:
-    rows, width = matrix.shape
-    row_scale = _row_scale(matrix, scheme, dtype, peak)
-    unscaled = scheme.scale_code is ScaleCode.NONE
-    block_n = 1 if unscaled else scheme.block_n or rows
-    block_k = scheme.block_k or (_UNSCALED_BLOCK if unscaled else width)
+    inputs: Sequence[InputMoments] | None,
+) -> list[dict[str, Tensor]]:
+    cut = [_Blocked(matrix, scheme, dtype, peak) for matrix, peak in zip(matrices, peaks, strict=True)]
     if importance is not None:
-        importance = F.pad(importance, (0, -width % block_k)).view(-1, block_k)
-    pieces, start = [], 0
-    for chunk in _chunks(matrix, block_n, large=inputs is not None):
-        height = len(chunk)
-        if row_scale is not None:
-            chunk = chunk / row_scale[start : start + height, None]
-        if height % block_n or width % block_k:
-            # Repeating the edge leaves a partial block's extremes as they are.
-            chunk = F.pad(chunk[None], (0, -width % block_k, 0, -height % block_n), mode="replicate")[0]
-        blocks = chunk.contiguous().unflatten(1, (-1, block_k))
+        importance = F.pad(importance, (0, -len(importance) % cut[0].block_k)).view(-1, cut[0].block_k)
+    for chunks in zip(*(matrix.chunks(large=inputs is not None) for matrix in cut), strict=True):
         if inputs is None:
-            levels = choose_levels(blocks, scheme, dtype, importance)
+            rounded = [(blocks, choose_levels(blocks, scheme, dtype, importance)) for blocks in chunks]
         else:
-            blocks, levels = round_with_feedback(blocks, scheme, dtype, inputs)
-        piece = {
-            name: tensor.view(len(blocks), -1)[::block_n]
-            for name, tensor in levels.fields(scheme, dtype).items()
-        }
-        codes = loops_for(blocks).encode_rows(blocks.flatten(0, 1), levels, scheme, len(blocks))
-        pieces.append(piece | {"codes": _trim(codes[:height], scheme, width)})
-        start += height
-    joined = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
-    return joined if row_scale is None else joined | {"row_scale": row_scale}
+            rounded = round_with_feedback(chunks, scheme, dtype, inputs)
+        for matrix, (blocks, levels) in zip(cut, rounded, strict=True):
+            matrix.encode(blocks, levels)
+    return [matrix.fields() for matrix in cut]
+
+
+class _Blocked:
+    """A matrix that hands out its rows as whole blocks, a chunk at a time, and collects their codes."""
+
+    def __init__(self, matrix: Tensor, scheme: Scheme, dtype: torch.dtype, peak: float | None) -> None:
+        self._matrix, self._scheme, self._dtype = matrix, scheme, dtype
+        self._row_scale = _row_scale(matrix, scheme, dtype, peak)
+        unscaled = scheme.scale_code is ScaleCode.NONE
+        self.block_n = 1 if unscaled else scheme.block_n or len(matrix)
+        self.block_k = scheme.block_k or (_UNSCALED_BLOCK if unscaled else matrix.shape[1])
+        self._pieces: list[dict[str, Tensor]] = []
+
+    def chunks(self, large: bool) -> Iterator[Tensor]:
+        """Each is float32 [rows, blocks in a row, block size]."""
+        start = 0
+        for chunk in _chunks(self._matrix, self.block_n, large):
+            height, width = chunk.shape
+            if self._row_scale is not None:
+                chunk = chunk / self._row_scale[start : start + height, None]
+            if any(spare := (0, -width % self.block_k, 0, -height % self.block_n)):
+                # Repeating the edge leaves a partial block's extremes as they are.
+                chunk = F.pad(chunk[None], spare, mode="replicate")[0]
+            yield chunk.contiguous().unflatten(1, (-1, self.block_k))
+            start += height
+
+    def encode(self, blocks: Tensor, levels: Levels) -> None:
+        terms = levels.fields(self._scheme, self._dtype)
+        piece = {name: tensor.view(len(blocks), -1)[:: self.block_n] for name, tensor in terms.items()}
+        codes = loops_for(blocks).encode_rows(blocks.flatten(0, 1), levels, self._scheme, len(blocks))
+        self._pieces.append(piece | {"codes": _trim(codes, self._scheme, self._matrix.shape[1])})
+
+    def fields(self) -> dict[str, Tensor]:
+        joined = {name: torch.cat([piece[name] for piece in self._pieces]) for name in self._pieces[0]}
+        joined["codes"] = joined["codes"][: len(self._matrix)]
+        return joined if self._row_scale is None else joined | {"row_scale": self._row_scale}
 
 
 def _trim(codes: Tensor, scheme: Scheme, width: int) -> Tensor:

@@ -5,6 +5,7 @@ inputs' energy, and so do the columns inside each. No column leaves its block, s
 act-order.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -64,19 +65,34 @@ def _factor(moments: Tensor, block_k: int) -> _Factors:
 
 
 def round_with_feedback(
-    blocks: Tensor, scheme: Scheme, dtype: torch.dtype, inputs: InputMoments
-) -> tuple[Tensor, Levels]:
-    """float32 [rows, blocks in a row, block size] -> the same with every value on a level, and the levels."""
-    rows, count, size = blocks.shape
-    factors, columns = inputs.factors(size), blocks.flatten(1).T.contiguous()
-    change = torch.empty_like(columns)
-    levels = blocks.new_empty(len(Levels._fields), rows, count)
-    for turn, (order, within, across, importance) in enumerate(zip(*factors, strict=True)):
-        done, original = turn * size, columns.index_select(0, order)
-        target = torch.addmm(original, across[:, :done], change[:done])
-        chosen = choose_levels(target.T.contiguous()[:, None], scheme, dtype, importance[None])
-        rounded = loops_for(blocks).feed_back(target, within, chosen, scheme)
-        torch.sub(original, rounded, out=change[done : done + size])
-        columns.index_copy_(0, order, rounded)
-        levels.index_copy_(2, order[:1] // size, torch.stack(chosen))
-    return columns.T.contiguous().view_as(blocks), Levels(*levels.view(len(levels), -1, 1))
+    matrices: Sequence[Tensor], scheme: Scheme, dtype: torch.dtype, inputs: Sequence[InputMoments]
+) -> list[tuple[Tensor, Levels]]:
+    """Each float32 [rows, blocks in a row, block size] -> the same, rounded, and its levels.
+
+    The matrices go through each step together, since one block of one matrix is little work.
+    """
+    rows, count, size = matrices[0].shape
+    factors = [moments.factors(size) for moments in inputs]
+    # Both are [matrices, columns in the order of rounding, rows].
+    columns, change = matrices[0].new_empty(2, len(matrices), count * size, rows)
+    for ordered, matrix, own in zip(columns, matrices, factors, strict=True):
+        torch.index_select(matrix.flatten(1).T.contiguous(), 0, own.order.flatten(), out=ordered)
+    within = torch.stack([own.within for own in factors], 1)
+    importance = torch.stack([own.importance for own in factors], 1)
+    levels = columns.new_empty(len(matrices), len(Levels._fields), rows, count)
+    for turn in range(count):
+        done, block = turn * size, slice(turn * size, (turn + 1) * size)
+        target = columns[:, block].clone(memory_format=torch.contiguous_format)
+        for part, changed, own in zip(target, change, factors, strict=True):
+            part.addmm_(own.across[turn, :, :done], changed[:done])
+        chosen = choose_levels(target.mT.transpose(0, 1).contiguous(), scheme, dtype, importance[turn])
+        chosen = Levels(*(term.view(rows, -1).T for term in chosen))
+        rounded = loops_for(target).feed_back(target, within[turn], chosen, scheme)
+        torch.sub(columns[:, block], rounded, out=change[:, block])
+        columns[:, block], levels[..., turn] = rounded, torch.stack(chosen, 1)
+    results = []
+    for rounded, terms, own in zip(columns, levels, factors, strict=True):
+        values = rounded.index_select(0, own.order.flatten().argsort()).T.contiguous()
+        terms = terms.index_select(2, own.order[:, 0].argsort())
+        results.append((values.view(rows, count, size), Levels(*terms.view(len(terms), -1, 1))))
+    return results

@@ -64,15 +64,13 @@ def fit(blocks: Tensor, importance: Tensor, levels: Levels, scheme: Scheme) -> t
 
 
 def feed_back(columns: Tensor, coupling: Tensor, levels: Levels, scheme: Scheme) -> Tensor:
-    """Round `columns` [count, rows] in turn, each row to its own levels [rows, 1]. Gives the rounded values.
+    """Round `columns` [matrices, count, rows] in turn, to `levels` [matrices, rows]. Gives the values.
 
-    Column j first takes on `coupling[j, i]` times the whole change to each earlier column i.
+    Column j of matrix m first takes on `coupling[m, j, i]` times the whole change to each earlier column i.
     """
     rounded, change = torch.empty_like(columns), torch.empty_like(columns)
-    for index, column in enumerate(columns):
-        target = column + coupling[index, :index] @ change[:index]
-        rounded[index] = (_nearest_steps(target[:, None], levels, scheme) * levels.scale + levels.offset)[
-            :, 0
-        ]
-        change[index] = column - rounded[index]
+    for index, column in enumerate(columns.unbind(1)):
+        target = column + (coupling[:, index, None, :index] @ change[:, :index])[:, 0]
+        rounded[:, index] = _nearest_steps(target, levels, scheme) * levels.scale + levels.offset
+        change[:, index] = column - rounded[:, index]
     return rounded

@@ -69,7 +69,7 @@ def _offset_levels(low: Tensor, high: Tensor, bits: int) -> Levels:
 def _integer_levels(low: Tensor, high: Tensor, scheme: Scheme, dtype: torch.dtype) -> Levels:
     top = 2**scheme.bits - 1
     if scheme.shift is Shift.SYMMETRIC:
-        scale = round_up(torch.maximum(-low, high) / (top / 2), dtype)
+        scale = round_up(divided(torch.maximum(-low, high), top / 2), dtype)
         return Levels.of(scale, zero=torch.full_like(scale, 2 ** (scheme.bits - 1)))
-    scale = round_up(high / top - low / top, dtype)
+    scale = round_up(divided(high, top) - divided(low, top), dtype)
     return Levels.of(scale, zero=(-low / scale).round_().clamp_(0, top))

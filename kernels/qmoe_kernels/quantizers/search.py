@@ -1,5 +1,7 @@
 """Search each block's levels for the least weighted squared error."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from qmoe_kernels.schemes import Element, ScaleCode, Scheme, Shift
 # Where the end levels start, in steps inside the extremes. The error has many shallow minima, so several
 # starts with one least-squares refit beat one start with many.
 _INSETS = (-0.2, 0.15, 0.5, 0.85)
+_DEEPER, _DEEPEST = 0.35, 0.5
 _E4M3_STEPS = (0, -2, -1, 1, 2, 3, 4, 5)  # four codes up, the block's peak lands on 4 instead of 6
 _LARGEST_E4M3_CODE = 126
 _ROWS_FOR_A_GUESS = 64
@@ -39,7 +42,7 @@ def choose_levels(blocks: Tensor, scheme: Scheme, dtype: torch.dtype, importance
     if importance is None or not is_searched(scheme):
         return plain
     if scheme.element is Element.UINT:
-        _, candidates = loops.fit(flat, importance, _integer_starts(low, high, scheme), scheme)
+        _, candidates = loops.fit(flat, importance, _integer_starts(low, high, flat.shape[1], scheme), scheme)
         for term, first in zip(candidates, plain, strict=True):
             term[:, :1] = first
         candidates = candidates.rounded_to(dtype)
@@ -68,7 +71,7 @@ def guess_importance(weight: Tensor) -> Tensor:
     return (ratio + 1 / ratio).square() / 4
 
 
-def _integer_starts(low: Tensor, high: Tensor, scheme: Scheme) -> Levels:
+def _integer_starts(low: Tensor, high: Tensor, size: int, scheme: Scheme) -> Levels:
     top = 2**scheme.bits - 1
     if scheme.shift is Shift.SYMMETRIC:
         # The codes reach one step further down than up.
@@ -76,7 +79,9 @@ def _integer_starts(low: Tensor, high: Tensor, scheme: Scheme) -> Levels:
         half = 2 ** (scheme.bits - 1)
         scale = torch.maximum(-low / (half + reach), high / (half - 1 + reach))
         return Levels.of(scale, zero=torch.full_like(scale, half))
-    below, above = torch.cartesian_prod(*[low.new_tensor(_INSETS)] * 2).T
+    # With few levels for many values, it pays to give up more of the extremes.
+    deeper = min(max(math.log2(size) - scheme.bits - 3, 0) * _DEEPER, _DEEPEST)
+    below, above = torch.cartesian_prod(*[low.new_tensor(_INSETS) + deeper] * 2).T
     if scheme.shift is Shift.ZERO_POINT:
         low, high = low.clamp(max=0), high.clamp(min=0)
     scale = (high - low) / (top + below + above)

@@ -43,6 +43,7 @@ class Writer(ABC):
         has_activations: whether it can declare quantized activations.
         has_embeddings: whether all of its readers take a quantized embedding and head.
         has_tensor_scales: whether an NVFP4 matrix other than an expert's can have a tensor-wide scale.
+        has_mixed_experts: whether a layer's experts can differ in scheme.
         has_pruning: whether its layers can have fewer experts than the config says.
         fp8_scale_dtype: the dtype in which it stores E4M3's float scales, if not the model's.
     """
@@ -53,6 +54,7 @@ class Writer(ABC):
     has_activations: ClassVar[bool] = True
     has_embeddings: ClassVar[bool] = False
     has_tensor_scales: ClassVar[bool] = True
+    has_mixed_experts: ClassVar[bool] = False
     has_pruning: ClassVar[bool] = False
     fp8_scale_dtype: ClassVar[torch.dtype | None] = None
 

@@ -24,7 +24,7 @@ _Schemes = tuple[Scheme, Scheme | None]
 
 class CompressedTensorsWriter(Writer):
     name = "compressed-tensors"
-    has_pruning = True
+    has_mixed_experts = has_pruning = True
     integer_shift = Shift.ZERO_POINT
 
     def scheme_refusal(self, weight: StoredWeight) -> str | None:

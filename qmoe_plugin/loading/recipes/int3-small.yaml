@@ -1,4 +1,4 @@
-# For when memory is short. Use it with --calibrate. MLX format.
+# For when memory is short. MLX format.
 default: int6-g64
 embeddings: int6-g64
 modules:

@@ -51,7 +51,9 @@ def expert_formats(stored: StoredExperts, builder: Builder) -> dict[str, str]:
     for projection in stored.projections:
         known: dict[object, str] = {}
         for number, weight in enumerate(projection.weights):
-            if (kind := (weight.scheme, weight.input_scheme, weight.nbytes)) not in known:
+            if (
+                kind := (builder.scheme_of(weight, projection.name), weight.input_scheme, weight.nbytes)
+            ) not in known:
                 known[kind] = format_of(weight, builder, projection.name)
             formats[f"{number}.{projection.name.rpartition('.')[2]}"] = known[kind]
     return formats
