@@ -282,7 +282,7 @@ def _plain(name: str) -> str:
 
 def _file_name(builder: Builder, share: Share) -> str:
     """It differs for each way to lay a layer out."""
-    schemes = [builder.schemes.get(part.name) for part in share.stored.projections]
+    schemes = [builder.scheme_of(x, part.name) for part in share.stored.projections for x in part.weights]
     numbers = list(share.places), list(share.placement), share.channels
     layout = share.stored.name, schemes, builder.dtype, builder.quantize_activations, numbers
     return f"{_plain(share.stored.name)}-{_digest(layout)}"

@@ -80,6 +80,9 @@ def test_a_second_start_reads_no_layer_and_follows_the_checkpoint(tiny, tmp_path
     assert sorted(cache_dir.rglob("*")) == before
     options["recipe"] = "int4-g32"
     assert_same(qmoe.from_pretrained(folder, **options), qmoe.from_pretrained(folder, "int4-g32"))
+    options["recipe"] = recipe = tmp_path / "single.yaml"
+    recipe.write_text("default: int4-g32\nmodules: {'*.experts.1': int3-g32}")
+    assert_same(qmoe.from_pretrained(folder, **options), qmoe.from_pretrained(folder, recipe))
 
 
 def test_it_saves_copies_and_logs(tiny, tmp_path, caplog):
