@@ -55,7 +55,7 @@ def test_every_other_file_is_carried_or_named(copy, out):
 
 
 def test_so_is_every_file_on_the_hub(copy, out, tmp_path, monkeypatch):
-    def download(repo_id, revision, cache_dir, token, local_files_only, **patterns):
+    def download(repo_id, revision, cache_dir, token, local_files_only, tqdm_class, **patterns):
         for name in filter_repo_objects(files_in(copy), **patterns):
             (cache / name).parent.mkdir(parents=True, exist_ok=True)
             if not (cache / name).exists():
