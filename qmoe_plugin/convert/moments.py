@@ -24,9 +24,6 @@ _FLAT_PRIOR_TOKENS = 64
 _TOKENS_FOR_OWN_MOMENTS = 1.5
 """For each input. An expert that saw fewer does as well with its layer's moments, which are factored once."""
 
-_ROWS_AT_A_TIME = 1024
-"""Sums over more rows are added in float32, so that a bfloat16 product's rounding averages out."""
-
 
 class MomentEstimator:
     """Estimates of `InputMoments`, kept for as long as their inputs live. `length` is that of the windows."""
@@ -55,7 +52,7 @@ class MomentEstimator:
         if not count:
             return InputMoments(torch.eye(width, device=rows.device))
         shares = torch.where(inputs.token_numbers % self._length == 0, _FIRST_TOKEN * shares, shares)
-        moments = _weighted_moments(rows, shares / shares.sum())
+        moments = outer_sum(rows, (shares / shares.sum()).sqrt())
         energy = moments.diagonal()
         energy = energy.lerp(energy.median(), _FLAT_PRIOR_TOKENS / (count + _FLAT_PRIOR_TOKENS))
         is_inside = inputs.tokens is not None and not inputs.pool
@@ -63,10 +60,3 @@ class MomentEstimator:
         prior = (1 - trust) / (2 if inputs.pool else 1)
         moments.mul_(trust).diagonal().add_(energy, alpha=prior)
         return InputMoments(moments.add_(self(inputs.pool).moments, alpha=prior) if inputs.pool else moments)
-
-
-def _weighted_moments(rows: Tensor, shares: Tensor) -> Tensor:
-    moments = rows.new_zeros(rows.shape[1], rows.shape[1], dtype=torch.float32)
-    for some, roots in zip(rows.split(_ROWS_AT_A_TIME), shares.sqrt().split(_ROWS_AT_A_TIME), strict=True):
-        moments += outer_sum(some * roots[:, None])
-    return moments

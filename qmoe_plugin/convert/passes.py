@@ -17,7 +17,8 @@ from qmoe_plugin.checkpoint.config import read_json
 from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.files import write_text
 from qmoe_plugin.convert.budget import Budget
-from qmoe_plugin.convert.calibrate import calibrate
+from qmoe_plugin.convert.calibrate import Calibration
+from qmoe_plugin.convert.correction import LEAST_TOKENS, CorrectingCalibration
 from qmoe_plugin.convert.kept import with_files
 from qmoe_plugin.convert.own_text import Author, own_text_shape
 from qmoe_plugin.convert.plan import plan
@@ -68,7 +69,8 @@ class Passes:
         writer = with_files(writer, folder)
         if not finished.exists():
             with step(self.progress, name, matrix_count(self.checkpoint)) as advance:
-                calibrate(self.checkpoint, writer, ids, self.device, advance)
+                kind = CorrectingCalibration if ids.numel() >= LEAST_TOKENS else Calibration
+                kind(self.checkpoint, writer, ids.shape[1], self.device, advance).run(ids)
             write_text(finished, "")
         return writer
 

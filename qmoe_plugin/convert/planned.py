@@ -1,9 +1,10 @@
 """A source weight as it will be written: kept, carried over with its codes, or quantized when it is read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from qmoe_kernels import QuantizedTensor, Scheme, quantize
 from qmoe_kernels.codes import E4M3_MAX
@@ -158,14 +159,21 @@ class PlannedWeight:
 
 
 def round_for_inputs(
-    weights: Sequence[PlannedWeight], inputs: Sequence[InputMoments], input_peaks: Sequence[float]
+    weights: Sequence[PlannedWeight],
+    inputs: Sequence[InputMoments],
+    input_peaks: Sequence[float],
+    changed: Mapping[str, Tensor],
 ) -> list[QuantizedTensor]:
-    """As `make`, but for the least error on each one's inputs. The weights have one scheme and shape."""
+    """As `make`, but for the least error on each one's inputs. The weights have one scheme and shape.
+
+    `changed` has values to round in place of the source's, by name.
+    """
     scheme, rounding, sources, values = weights[0].scheme, weights[0].rounding, [], []
     for weight in weights:
         with naming(weight.name):
             sources.append(weight.source.read())
-            values.append(values_of(sources[-1].to(rounding.device)))
+            is_changed = weight.name in changed
+            values.append(changed[weight.name] if is_changed else values_of(sources[-1].to(rounding.device)))
             check_finite(values[-1])
     made = quantize_together(values, scheme, inputs, rounding.dtype, [weight.peak for weight in weights])
     return list(map(PlannedWeight.with_activations, weights, made, sources, input_peaks))
