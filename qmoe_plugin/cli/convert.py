@@ -42,7 +42,7 @@ def convert(
             "`builtin` or `none`. By default `builtin`, where that is quick and possible.",
         ),
     ] = None,
-    tokens: Annotated[int, typer.Option(help="The most tokens of that text to use.")] = 32768,
+    tokens: Annotated[int, typer.Option(help="The most tokens of that text to use.")] = 40960,
     search: Annotated[
         bool, typer.Option(help="Search each block's scale, or take it from the extremes.")
     ] = True,

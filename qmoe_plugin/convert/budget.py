@@ -107,12 +107,14 @@ class Budget:
             text_config(writer.contents.config).get("tie_word_embeddings"),
         )
         experts = sum(len(layer.down.weights) for layer in writer.contents.experts.values())
-        singly = writer.has_mixed_experts and experts <= _MOST_SINGLE_EXPERTS
+        singly = writer.has_mixed_experts and 0 < experts <= _MOST_SINGLE_EXPERTS
+        # The readers that refuse a quantized embedding refuse mixed experts too.
+        has_embeddings = (writer.has_embeddings or singly) and not self._recipe.embeddings
         members: dict[str | tuple[str, int], dict[str, list[StoredWeight]]] = defaultdict(dict)
         for name, weights in self.modules.items():
             key: str | tuple[str, int]
             for number, weight in enumerate(weights):
-                if role_of(name) is Role.EMBEDDING and writer.has_embeddings and not self._recipe.embeddings:
+                if role_of(name) is Role.EMBEDDING and has_embeddings:
                     key = "" if tied else name
                 elif role_of(name) is not Role.PROJECTION:
                     break

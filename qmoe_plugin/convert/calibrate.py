@@ -80,7 +80,9 @@ class Calibration(StreamedModel):
             alike[weight.scheme, weight.shape].append((weight, moments, peak))
         for batch in alike.values():
             weights, each_moments, peaks = zip(*batch, strict=True)
-            for weight, new in zip(weights, round_for_inputs(weights, each_moments, peaks, changed), strict=True):
+            for weight, new in zip(
+                weights, round_for_inputs(weights, each_moments, peaks, changed), strict=True
+            ):
                 made[weight.name] = weight.keep(new)
         return [made.get(stored.name) or self.planned[stored.name].make() for stored, _ in uses]
 

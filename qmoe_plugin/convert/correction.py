@@ -26,7 +26,7 @@ from qmoe_plugin.evaluate.streamed import Inputs, Use
 LEAST_TOKENS = 16384
 """With fewer, the regression gains too little for its time."""
 
-_PRIOR_TOKENS, _PRIOR_TOKENS_OF_EXPERTS = 8, 4
+_PRIOR_TOKENS = 15
 """For each input that a token uses, the tokens' worth of belief that the matrix needs no change."""
 
 _USUAL_MISS = 1.5
@@ -84,7 +84,7 @@ class CorrectingCalibration(Calibration):
         with self._float.in_float():
             outputs = run().flatten(0, -2).float()
         groups = deque([[(stored, Inputs(x.flatten(0, -2)))]])
-        return self._write(stored.name, outputs, groups, _PRIOR_TOKENS).unflatten(0, x.shape[:-1]).to(x.dtype)
+        return self._write(stored.name, outputs, groups).unflatten(0, x.shape[:-1]).to(x.dtype)
 
     def run_experts(self, name: str, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if not self._float.writes(name):
@@ -97,10 +97,9 @@ class CorrectingCalibration(Calibration):
                 routed.add_outputs(outputs, group)
             downs = routed.stored.down.weights
             groups.append([(downs[at], replace(x, rows=x.rows.bfloat16())) for at, x in group.items()])
-        prior = _PRIOR_TOKENS_OF_EXPERTS * top_k_index.shape[1]
-        return self._write(name, outputs, groups, prior).to(hidden.dtype)
+        return self._write(name, outputs, groups, top_k_index.shape[1]).to(hidden.dtype)
 
-    def _write(self, name: str, outputs: Tensor, groups: deque[list[Use]], prior: int) -> Tensor:
+    def _write(self, name: str, outputs: Tensor, groups: deque[list[Use]], top_k: int = 1) -> Tensor:
         """Correct and round a writer's matrices, which gave `outputs` in float. Gives their new outputs."""
         goal = self._float.goal(name)
         miss = torch.sub(goal, outputs, out=outputs)
@@ -110,7 +109,7 @@ class CorrectingCalibration(Calibration):
             for stored, inputs in group:
                 values[stored.name] = self.values(stored).float()
                 if self.planned[stored.name].is_rounded and len(inputs.rows):
-                    change = _regression(inputs, miss, trust, prior)
+                    change = _regression(inputs, miss, trust, _PRIOR_TOKENS * top_k)
                     change *= _at_most(change.norm(), _LARGEST_CHANGE * values[stored.name].norm())
                     inputs.add_to(miss, product(inputs.rows, change.T), -1)
                     values[stored.name] = values[stored.name] + change

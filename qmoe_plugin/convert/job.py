@@ -42,7 +42,7 @@ from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE, check_tokens, read_win
 from qmoe_plugin.loading.recipe import Recipe, load_recipe
 from qmoe_plugin.models.fit import check_fit, match_with_model
 
-CALIBRATION_TOKENS = 32768
+CALIBRATION_TOKENS = 40960
 
 _CARD_BYTES = 2000
 """The most that a card adds to the source's."""

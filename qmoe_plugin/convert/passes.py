@@ -24,9 +24,10 @@ from qmoe_plugin.convert.own_text import Author, own_text_shape
 from qmoe_plugin.convert.plan import plan
 from qmoe_plugin.convert.sensitivity import PASSES, measure_losses, relative_errors
 from qmoe_plugin.evaluate.running import matrix_count, step
-from qmoe_plugin.evaluate.text import has_tokenizer
+from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE, has_tokenizer, read_windows
 from qmoe_plugin.loading.recipe import Recipe
 
+_BUILT_IN_PART = 5
 _TRIAL_TOKENS = 4096
 _MEASURED_TOKENS = 8192
 _TOKENS_AT_A_TIME = 2048
@@ -42,11 +43,15 @@ class Passes:
     progress: Progress | None
 
     def own_text(self, tokens: int) -> Tensor:
-        """[windows, length], written by the model."""
+        """[windows, length], written by the model, but for a part from the built-in text."""
         if not has_tokenizer(self.checkpoint.folder):
             raise QmoeError(f"{self.checkpoint.folder} has no tokenizer, so it cannot write its own text")
         file, copy = self.scratch / "text.json", self.scratch / "copy"
         count, length = own_text_shape(self.checkpoint, tokens)
+        built_in = read_windows(CALIBRATION_SAMPLE, self.checkpoint, tokens, length).ids[
+            : count // _BUILT_IN_PART
+        ]
+        count -= len(built_in)
         written = read_json(file)["windows"] if file.exists() else []
         if len(written) < count:
             copy.mkdir(exist_ok=True)
@@ -60,7 +65,7 @@ class Passes:
             del author
             gc.collect()  # A model's modules refer to each other.
         shutil.rmtree(copy, ignore_errors=True)
-        return torch.tensor(written)
+        return torch.cat([torch.tensor(written), built_in])
 
     def calibrated(self, writer: Writer, ids: Tensor, on_trial: bool = False) -> Writer:
         """The same plan, whose weights are rounded for the text and kept in files."""

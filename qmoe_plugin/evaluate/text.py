@@ -51,8 +51,8 @@ def window_length(checkpoint: Checkpoint) -> int:
     return max(2, min(_WINDOW, text_config(checkpoint.config).get("max_position_embeddings") or _WINDOW))
 
 
-def read_windows(path: Path, checkpoint: Checkpoint, limit: int) -> Windows:
-    """Up to `limit` tokens from the start of a UTF-8 file, in equal windows of at most 512.
+def read_windows(path: Path, checkpoint: Checkpoint, limit: int, window: int | None = None) -> Windows:
+    """Up to `limit` tokens from the start of a UTF-8 file, in windows of that length, or equal ones of up to 512.
 
     A model with no tokenizer, such as a random one for tests, takes a built-in sample as bytes.
     """
@@ -66,10 +66,11 @@ def read_windows(path: Path, checkpoint: Checkpoint, limit: int) -> Windows:
     ids = ids[:limit]
     if len(ids) < 2:
         raise QmoeError(f"{path} is too short: it has {len(ids)} token{'s' * (not ids)}")
-    room = window_length(checkpoint) - len(start)
-    count = math.ceil(len(ids) / room)
-    length = len(ids) // count
-    return Windows(torch.tensor([start + ids[n * length : (n + 1) * length] for n in range(count)]), as_bytes)
+    room = (window or window_length(checkpoint)) - len(start)
+    count = len(ids) // room if window else math.ceil(len(ids) / room)
+    length = room if window else len(ids) // count
+    windows = [start + ids[n * length : (n + 1) * length] for n in range(count)]
+    return Windows(torch.tensor(windows, dtype=torch.int64).view(count, len(start) + length), as_bytes)
 
 
 def _read_text(path: Path, characters: int) -> str:

@@ -67,7 +67,9 @@ class Layer(nn.Module):
         self.stream = FloatStream([self])
 
     def forward(self, hidden_states):
-        outputs = dict(zip(("steady", "gated", "unused"), hidden_states @ self.matrices[:, None], strict=True))
+        outputs = dict(
+            zip(("steady", "gated", "unused"), hidden_states @ self.matrices[:, None], strict=True)
+        )
         for name in outputs:
             if self.stream.is_in_float:
                 self.stream.note(name, outputs[name])
