@@ -1,7 +1,7 @@
 """`qmoe convert`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -60,12 +60,16 @@ def convert(
     ] = False,
 ) -> None:
     """Quantize a model, or change its format. If it is interrupted, the same command resumes."""
-    from qmoe_plugin.convert import job
+    from qmoe_plugin.convert import forecast, job
     from qmoe_plugin.convert.plan import Options
+    from qmoe_plugin.convert.request import Request
     from qmoe_plugin.sizes import parse_size
 
-    options = Options(format, activations, search, device)
-    settings: dict[str, Any] = dict(
+    request = Request(
+        source,
+        out,
+        recipe,
+        Options(format, activations, search, device),
         size=None if size is None else parse_size(size),
         bits=bits,
         calibration=calibrate,
@@ -74,7 +78,7 @@ def convert(
         revision=revision,
     )
     if dry_run:
-        planned = job.dry_run(source, out, recipe, options, **settings)
+        planned = forecast.dry_run(request)
         _report("Would write", out, planned.output)
         print(
             needs(planned.footprint),
@@ -83,9 +87,9 @@ def convert(
         )
         return
     with progress_bars() as progress:
-        done = job.convert(source, out, recipe, options, **settings, progress=progress)
+        done = job.run(request, progress)
     _report("Wrote", out, done)
-    if size is not None or bits is not None:
+    if request.has_budget:
         print(f"The chosen recipe is {printable(str(out / job.RECIPE_FILE))}")
     if revision is None:  # `qmoe compare` reads a hub id's main branch.
         print(f"To measure what it cost: qmoe compare {argument(source)} {argument(out)} --card")

@@ -46,7 +46,7 @@ class Calibration(StreamedModel):
 
     @torch.no_grad()
     def run(self, ids: Tensor) -> None:
-        """Fill the files of a plan from `with_files`. Those that an earlier run filled are used as they are."""
+        """Fill the files of a plan from `with_files`. Those of an earlier run are used as they are."""
         self.logits(ids)
 
     def look_up(self, stored: StoredWeight, ids: Tensor) -> Tensor:

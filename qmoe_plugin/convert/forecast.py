@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import Checkpoint
@@ -10,8 +10,9 @@ from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.checkpoint.writers.files import plan_shards
 from qmoe_plugin.convert.budget import tensor_bytes
 from qmoe_plugin.convert.plan import Options, plan
-from qmoe_plugin.convert.summary import Converted
-from qmoe_plugin.evaluate.footprint import Fit, Footprint, Forecast
+from qmoe_plugin.convert.request import CARD_BYTES, Request, check
+from qmoe_plugin.convert.summary import Converted, summarize
+from qmoe_plugin.evaluate.footprint import Fit, Footprint, Forecast, footprint_of
 from qmoe_plugin.evaluate.speed import decode_rate
 from qmoe_plugin.loading.recipe import SHIPPED, load_recipe
 
@@ -28,6 +29,18 @@ class DryRun:
     footprint: Footprint
     fit: Fit
     tokens_per_second: float | None
+
+
+def dry_run(request: Request) -> DryRun:
+    """What a conversion would write, after the same checks. No weight is read or downloaded."""
+    checked = check(request, fetch=False)
+    writer, weights, footprint = checked.writer, checked.tensor_bytes, footprint_of(checked.checkpoint)
+    others = description_bytes(writer, request.shard_bytes) + checked.companions.nbytes + CARD_BYTES // 2
+    output = summarize(checked.recipe, writer, weights, weights + others, checked.notes)
+    if checked.budget:
+        output = replace(output, weights={}, notes=checked.notes)
+    rate = None if checked.budget else decode_rate(writer.contents)
+    return DryRun(output, footprint, footprint.fit(weights), rate)
 
 
 def forecasts(recipe: str | None, checkpoint: Checkpoint, footprint: Footprint) -> list[Forecast]:

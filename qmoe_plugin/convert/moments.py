@@ -3,7 +3,6 @@
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
 
 from qmoe_kernels import QmoeError
 from qmoe_kernels.quantizers import InputMoments

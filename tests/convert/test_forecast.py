@@ -11,8 +11,10 @@ from qmoe_kernels import QmoeError
 from qmoe_plugin.checkpoint import checkpoint_from_tensors, open_checkpoint
 from qmoe_plugin.checkpoint.raw import RawTensor
 from qmoe_plugin.cli.app import app
-from qmoe_plugin.convert.job import convert, dry_run
+from qmoe_plugin.convert.forecast import dry_run
+from qmoe_plugin.convert.job import convert
 from qmoe_plugin.convert.plan import Options
+from qmoe_plugin.convert.request import Request
 from qmoe_plugin.evaluate import footprint
 from qmoe_plugin.loading.recipe import SHIPPED
 from tests.convert.folders import IDS, files_in, tensors_in
@@ -31,7 +33,7 @@ def test_sizes_are_within_one_percent(dialect, recipe, tiny, out, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr(RawTensor, "read")
         (forecast,) = json.loads(run("inspect", source, "--recipe", recipe, "--json").stdout)["recipes"]
-        planned = dry_run(source, out, recipe).output
+        planned = dry_run(Request(source, out, recipe)).output
     assert not list(out.parent.iterdir())
     done = convert(source, out, recipe, Options(search=False))
     assert forecast["bytes"] == pytest.approx(sum(x.nbytes for x in tensors_in(out).values()), rel=0.01)
@@ -87,7 +89,7 @@ def test_only_recipes_that_apply_are_listed(tiny):
 
 def test_a_dry_run_refuses_what_a_real_one_would(source, out):
     with pytest.raises(QmoeError, match="already exists"):
-        dry_run(source, source, "int4-g64")
+        dry_run(Request(source, source, "int4-g64"))
     with pytest.raises(QmoeError, match="budget cannot be met"):
-        dry_run(source, out, size=1000)
-    assert 640_000 < dry_run(source, out, size=700_000).output.nbytes <= 700_000
+        dry_run(Request(source, out, size=1000))
+    assert 640_000 < dry_run(Request(source, out, size=700_000)).output.nbytes <= 700_000
