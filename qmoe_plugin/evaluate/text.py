@@ -52,7 +52,7 @@ def window_length(checkpoint: Checkpoint) -> int:
 
 
 def read_windows(path: Path, checkpoint: Checkpoint, limit: int, window: int | None = None) -> Windows:
-    """Up to `limit` tokens from the start of a UTF-8 file, in windows of that length, or equal ones of up to 512.
+    """Up to `limit` tokens from the start of a UTF-8 file, in equal windows: by default, of at most 512.
 
     A model with no tokenizer, such as a random one for tests, takes a built-in sample as bytes.
     """
