@@ -60,6 +60,8 @@ class Activation:
         if not self.gated:
             return self._function(projected)
         gate, up = projected.chunk(2, dim=-1)
+        if self.limit == math.inf and not self.up_offset:
+            return self._function(gate) * _capped(up, self.up_cap)
         up = _capped(up, self.up_cap).clamp(-self.limit, self.limit) + self.up_offset
         if self.limit_after:
             return self._function(gate).clamp(max=self.limit) * up
@@ -67,7 +69,7 @@ class Activation:
 
     def _function(self, x: Tensor) -> Tensor:
         if self.function is Nonlinearity.SILU:
-            return _capped(x, self.gate_cap) * torch.sigmoid(self.alpha * x)
+            return _capped(x, self.gate_cap) * torch.sigmoid(x if self.alpha == 1 else self.alpha * x)
         if self.function is Nonlinearity.RELU:
             return x.relu()
         if self.function is Nonlinearity.RELU2:

@@ -34,7 +34,10 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         return (left.to(right.dtype) @ right).to(left.dtype)
     result = left.new_empty(len(left), right.shape[1])
     for tile, rows in zip(result.split(_TILE_ROWS), left.split(_TILE_ROWS), strict=True):
-        tile.copy_((_operand(rows) @ right)[: len(rows)])
+        if rows.dtype == right.dtype and len(rows) == _TILE_ROWS:
+            torch.mm(rows, right, out=tile)
+        else:
+            tile.copy_((_operand(rows) @ right)[: len(rows)])
     return result
 
 
