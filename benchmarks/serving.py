@@ -1,15 +1,17 @@
-"""A served model on the CPU, beside llama.cpp and transformers.
+"""A served model on the CPU, beside llama.cpp, ik_llama.cpp and transformers.
 
-    python benchmarks/serving.py --llama-cpp llama.cpp/build/bin --gguf granite-q4_0.gguf granite-q4_k_s.gguf
+    python benchmarks/serving.py --model FOLDER --quantization qmoe --gguf q4_k_s.gguf q4_0.gguf \\
+        --llama-cpp llama.cpp/build/bin --ik-llama-cpp ik_llama.cpp/build/bin
 
 qmoe is measured as a user meets it: `vllm serve` over HTTP, with sampling and streaming, and with the client
-on the same cores. llama.cpp is measured by its own `llama-batched-bench`, which has none of those costs.
+on the same cores. The llama.cpps are measured by their own benchmarks, which have none of those costs.
 """
 
 import argparse
 import json
 import os
 import random
+import re
 import socket
 import statistics
 import subprocess
@@ -23,13 +25,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
-LONG_PROMPT, SHORT_PROMPT, CLIENTS = 512, 16, 16
-NEW_TOKENS = {1: 64, CLIENTS: 32}
-COLUMNS = ("one client", f"{CLIENTS} clients", f"{LONG_PROMPT}-token prompt")
+SHORT_PROMPT, CLIENTS, NEW_TOKENS = 16, 16, 48
+TOGETHER = f"{CLIENTS} clients"
 
 Rates = dict[str, float]
 """Tokens a second, by column."""
+
+
+def alone(prompt_tokens: int, prompt_rate: float, decode_rate: float) -> Rates:
+    return {f"{prompt_tokens}-token prompt": prompt_rate, f"decoding after {prompt_tokens}": decode_rate}
 
 
 def random_tokens(count: int) -> list[int]:
@@ -38,19 +45,16 @@ def random_tokens(count: int) -> list[int]:
 
 
 @contextmanager
-def server(model: str, quantization: str, threads: int) -> Iterator[str]:
+def server(model: str, quantization: str, threads: int, ranks: int = 1) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "vllm.entrypoints.cli.main",
-        "serve",
-        model,
-        "--quantization",
-        quantization,
-    ]
-    local = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "OMP_NUM_THREADS": str(threads)}
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+    command += ["--quantization", quantization, "--tensor-parallel-size", str(ranks)]
+    local = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "OMP_NUM_THREADS": str(threads // ranks),
+    }
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         process = subprocess.Popen(
@@ -97,57 +101,97 @@ def stream(url: str, prompt_tokens: int, new_tokens: int) -> list[float]:
     return arrivals
 
 
-def measure_server(url: str) -> Rates:
-    rates = []
-    for clients, new_tokens in NEW_TOKENS.items():
-        with ThreadPoolExecutor(clients) as pool:
-            streams = list(pool.map(partial(stream, url, SHORT_PROMPT), [new_tokens + 1] * clients))
-        # Decoding alone: from when the last prompt is done.
-        start, end = max(times[0] for times in streams), max(times[-1] for times in streams)
-        rates.append(sum(at > start for times in streams for at in times[1:]) / (end - start))
-    start = time.perf_counter()
-    rates.append(LONG_PROMPT / (stream(url, LONG_PROMPT, 1)[0] - start))
-    return dict(zip(COLUMNS, rates, strict=True))
+def measure_server(url: str, prompts: list[int]) -> Rates:
+    rates: Rates = {}
+    for tokens in prompts:
+        start, times = time.perf_counter(), stream(url, tokens, NEW_TOKENS + 1)
+        rates |= alone(tokens, tokens / (times[0] - start), NEW_TOKENS / (times[-1] - times[0]))
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        streams = list(pool.map(partial(stream, url, SHORT_PROMPT), [NEW_TOKENS + 1] * CLIENTS))
+    # Decoding alone: from when the last prompt is done.
+    start, end = max(times[0] for times in streams), max(times[-1] for times in streams)
+    return rates | {TOGETHER: sum(at > start for times in streams for at in times[1:]) / (end - start)}
 
 
-def measure_llama_cpp(binaries: Path, gguf: Path, threads: int, repack: bool) -> Rates:
-    def run(prompt_tokens: int, new_tokens: int, clients: int) -> dict[str, float]:
-        command = [binaries / "llama-batched-bench", "-m", gguf, "-t", threads, "-c", 2048]
-        command += ["-npp", prompt_tokens, "-ntg", new_tokens, "-npl", clients, "--output-format", "jsonl"]
-        command += [] if repack else ["--no-repack"]
-        output = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
-        return json.loads(next(line for line in output.splitlines() if line.startswith("{")))
-
-    rates = [run(SHORT_PROMPT, tokens, clients)["speed_tg"] for clients, tokens in NEW_TOKENS.items()]
-    return dict(zip(COLUMNS, [*rates, run(LONG_PROMPT, 1, 1)["speed_pp"]], strict=True))
+def output_of(*command: object) -> str:
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
 
 
-def transformers_peer(name: str, threads: int) -> Callable[[], Rates]:
+def batched_rates(command: list[object], prompt_tokens: int, clients: int) -> tuple[float, float]:
+    """For the prompt and for decoding, from the last row of `llama-batched-bench`'s table."""
+    sizes = "-npp", prompt_tokens, "-ntg", NEW_TOKENS, "-npl", clients
+    table = output_of(*command, *sizes, "-c", clients * (prompt_tokens + 256))
+    cells = re.findall(r"^\| +\d.*", table, re.MULTILINE)[-1].split("|")
+    return float(cells[6]), float(cells[8])
+
+
+def measure_llama_cpp(binaries: Path, settings: list[object], prompts: list[int]) -> Rates:
+    command, rates = [binaries / "llama-batched-bench", *settings], Rates()
+    for tokens in prompts:
+        rates |= alone(tokens, *batched_rates(command, tokens, 1))
+    return rates | {TOGETHER: batched_rates(command, SHORT_PROMPT, CLIENTS)[1]}
+
+
+def measure_ik_llama_cpp(binaries: Path, settings: list[object], prompts: list[int]) -> Rates:
+    """For one client, its batched benchmark decodes far more slowly than `llama-bench`."""
+    rates: Rates = {}
+    for tokens in prompts:
+        tests = "-p", tokens, "-n", 0, "-gp", f"{tokens},{NEW_TOKENS}", "-r", 1, "-rtr", 1, "-o", "json"
+        rows = json.loads(output_of(binaries / "llama-bench", *settings, *tests))
+        rates |= alone(tokens, *(row["avg_ts"] for row in rows))
+    command = [binaries / "llama-batched-bench", *settings, "-rtr"]
+    return rates | {TOGETHER: batched_rates(command, SHORT_PROMPT, CLIENTS)[1]}
+
+
+def generate_peer(load: Callable[[], Any], prompt_tokens: int, threads: int) -> Callable[[], Rates]:
+    """transformers' `generate`, in this process."""
     import torch
-    from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(threads)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-
-    def seconds(prompt: torch.Tensor, new_tokens: int) -> float:
-        start = time.perf_counter()
-        model.generate(prompt, min_new_tokens=new_tokens, max_new_tokens=new_tokens, do_sample=False)
-        return time.perf_counter() - start
+    model = load()
 
     def measure() -> Rates:
-        prompt = torch.tensor([random_tokens(SHORT_PROMPT)])
-        return {COLUMNS[0]: 24 / (seconds(prompt, 25) - seconds(prompt, 1))}
+        times: list[float] = []
+        clock = SimpleNamespace(put=lambda tokens: times.append(time.perf_counter()), end=lambda: None)
+        prompt, count = torch.tensor([random_tokens(prompt_tokens)]), NEW_TOKENS + 1
+        model.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False, streamer=clock)
+        return alone(
+            prompt_tokens, prompt_tokens / (times[1] - times[0]), NEW_TOKENS / (times[-1] - times[1])
+        )
 
     measure()  # pages the weights in
     return measure
 
 
+def peers(options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Rates]]]:
+    for number, gguf in enumerate(options.gguf):
+        settings, prompts = ["-m", gguf, "-t", options.threads, "-ub", 2048], options.prompts
+        if options.ik_llama_cpp and not number:
+            yield (
+                f"ik_llama.cpp {gguf.stem}",
+                partial(measure_ik_llama_cpp, options.ik_llama_cpp, settings, prompts),
+            )
+        for kind, flags in {"repacked": [], "plain": ["--no-repack"]}.items() if options.llama_cpp else ():
+            measure = partial(measure_llama_cpp, options.llama_cpp, settings + flags, prompts)
+            yield f"llama.cpp {gguf.stem}, {kind}", measure
+    if options.generate:
+        from qmoe_plugin import from_pretrained
+
+        load = partial(from_pretrained, options.model, options.quantization.partition("-")[2] or None)
+        yield "`generate` on qmoe's layers", generate_peer(load, options.prompts[0], options.threads)
+    if options.transformers:
+        from transformers import AutoModelForCausalLM
+
+        load = partial(AutoModelForCausalLM.from_pretrained, options.model, dtype="bfloat16")
+        yield "`generate` in bfloat16", generate_peer(load, options.prompts[0], options.threads)
+
+
 def report(samples: dict[str, dict[str, list[float]]]) -> None:
     ours = next(iter(samples.values()))
     print("Median tokens a second, and in brackets qmoe's ratio to it.\n")
-    print("| | " + " | ".join(COLUMNS) + " |\n" + "|---" * (len(COLUMNS) + 1) + "|")
+    print("| | " + " | ".join(ours) + " |\n" + "|---" * (len(ours) + 1) + "|")
     for name, rates in samples.items():
-        cells = dict.fromkeys(COLUMNS, "")
+        cells = dict.fromkeys(ours, "")
         for column, values in rates.items():
             median = statistics.median(values)
             ratio = "" if rates is ours else f" ({statistics.median(ours[column]) / median:.2f})"
@@ -159,25 +203,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--quantization", default="qmoe-int4-g64")
-    parser.add_argument("--llama-cpp", type=Path, default=Path(), help="the folder of llama-batched-bench")
-    parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="the same model, for llama.cpp")
-    parser.add_argument("--no-transformers", action="store_true")
+    parser.add_argument("--ranks", type=int, default=1, help="tensor-parallel ones, which share the threads")
+    parser.add_argument("--prompts", type=int, nargs="+", default=[512, 8192], help="their lengths")
+    parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="the same model, for the peers")
+    parser.add_argument("--llama-cpp", type=Path, help="the folder of its programs")
+    parser.add_argument("--ik-llama-cpp", type=Path, help="likewise; it runs the first of the files")
+    parser.add_argument("--generate", action="store_true", help="also time `from_pretrained`'s model")
+    parser.add_argument("--transformers", action="store_true", help="also time the float model")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     random.seed(0)
 
-    with server(options.model, options.quantization, options.threads) as url:
-        contenders: dict[str, Callable[[], Rates]] = {options.quantization: partial(measure_server, url)}
-        for gguf in options.gguf:
-            for repack in (True, False):
-                name = f"llama.cpp {gguf.stem}, {'repacked' if repack else 'plain'}"
-                contenders[name] = partial(
-                    measure_llama_cpp, options.llama_cpp, gguf, options.threads, repack
-                )
-        if not options.no_transformers:
-            contenders["transformers bf16"] = transformers_peer(options.model, options.threads)
-        stream(url, SHORT_PROMPT, 8)
+    with server(options.model, options.quantization, options.threads, options.ranks) as url:
+        ours = partial(measure_server, url, options.prompts)
+        contenders = {options.quantization: ours, **dict(peers(options))}
+        measure_server(url, [SHORT_PROMPT])
         samples: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in contenders}
         for _ in range(options.rounds):
             for name, measure in contenders.items():

@@ -119,6 +119,8 @@ class QuantizedTensor:
         return self.with_tensors(tensors, (*tensors["codes"].shape[:-2], *self.shape[-2:]))
 
     def to(self, device: torch.device | str) -> "QuantizedTensor":
+        if all(tensor.device == device for tensor in self.tensors().values()):
+            return self
         return self._map(lambda tensor: tensor.to(device))
 
     def __getitem__(self, index: int | slice | Tensor | None) -> "QuantizedTensor":

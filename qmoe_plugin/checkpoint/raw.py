@@ -92,7 +92,7 @@ class RawTensor:
             if once.shape != self.shape:
                 return out.copy_(once.read())
         if layout.is_contiguous():
-            self._fill(self.file, out.view(-1), (1,))
+            self._fill(self.file, out.view(-1))
             return out
         axes = sorted(range(layout.ndim), key=layout.stride, reverse=True)
         source, target = layout.permute(axes).squeeze(), out.permute(axes).squeeze()
@@ -101,12 +101,15 @@ class RawTensor:
         target.copy_(buffer)
         return out
 
-    def _fill(self, path: Path, out: Tensor, strides: tuple[int, ...]) -> None:
-        size = out.element_size()
-        items = out.view(torch.uint8).numpy().view(f"u{size}")
+    def _fill(self, path: Path, out: Tensor, strides: tuple[int, ...] | None = None) -> None:
+        """Without `strides`, the items are adjacent in the file."""
+        size, items = out.element_size(), out.view(torch.uint8).numpy()
         offset = self.start + int(self.layout.storage_offset()) * size
         with open(path, "rb", buffering=0) as file:
-            _gather(file, offset, tuple(stride * size for stride in strides), items)
+            if strides is None:
+                _read_into(file, offset, items)
+            else:
+                _gather(file, offset, tuple(stride * size for stride in strides), items.view(f"u{size}"))
             check_unchanged(path, self.stamp, stamp_of(file.fileno()))
 
 

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from qmoe_kernels.cpu import layout, moe, ops
+from qmoe_kernels.cpu import layout, moe, ops, quantize_ops
 from qmoe_kernels.packed import PackedWeight
 from qmoe_kernels.protocol.backend import Backend
+from qmoe_kernels.protocol.operands import Coded
+from qmoe_kernels.schemes import ScaleCode, Scheme
 
 
 class Cpu(Backend):
@@ -26,6 +28,11 @@ class Cpu(Backend):
     fuses_gradient = staticmethod(moe.fuses_gradient)
     fused_moe_forward = staticmethod(moe.forward)
     fused_moe_backward = staticmethod(moe.backward)
+
+    def quantize_activations(self, x: Tensor, scheme: Scheme, input_scale: Tensor | None) -> Coded:
+        if scheme.scale_code is ScaleCode.FLOAT and x.is_cpu:
+            return Coded(*quantize_ops.quantize_groups(x, scheme))
+        return super().quantize_activations(x, scheme, input_scale)
 
     def dequantize(self, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
         return (super().dequantize if weight.spec.scheme.is_float else ops.dequantize)(weight, dtype)

@@ -14,6 +14,7 @@ _LEVELS_AND_GRID = "pppiiif"
 _extremes = library.function("qmoe_block_extremes", "piipp")
 _encode_rows = library.function("qmoe_encode_rows", "piiip" + _LEVELS_AND_GRID)
 _fit = library.function("qmoe_fit_levels", "piipiiippp" + _LEVELS_AND_GRID)
+_quantize_groups = library.function("qmoe_quantize_groups", "piiiipp" + "iiif")
 _feed_back = library.function("qmoe_feed_back", "piipp" + _LEVELS_AND_GRID)
 
 _SMALL_FLOATS = {Element.E2M1: (1, 0, E2M1_MAX), Element.E4M3: (3, -6, E4M3_MAX)}
@@ -53,3 +54,13 @@ def feed_back(columns: Tensor, coupling: Tensor, levels: Levels, scheme: Scheme)
     for given, shares, result, *terms in zip(columns, coupling, rounded, *levels, strict=True):
         _call(_feed_back, given, *given.shape, shares, result, *terms, *_grid(scheme))
     return rounded
+
+
+def quantize_groups(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """Activations [M, K] of any float dtype, as E4M3 codes and a float32 scale for each group of a row."""
+    x, (rows, width), size = x.contiguous(), x.shape, scheme.block_k
+    codes = x.new_empty((rows, width), dtype=torch.uint8)
+    scales = x.new_empty((rows, -(-width // size)), dtype=torch.float32)
+    given = x.data_ptr(), library.DTYPES[x.dtype], rows, width, size
+    _quantize_groups(*given, codes.data_ptr(), scales.data_ptr(), *_grid(scheme))
+    return codes, scales

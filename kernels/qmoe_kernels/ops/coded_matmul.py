@@ -9,15 +9,16 @@ from qmoe_kernels.backends import default_backend
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.checks import check_tensor
 from qmoe_kernels.ops.library import define
-from qmoe_kernels.ops.quantize import quantize_activations
 from qmoe_kernels.ops.settings import Settings, applying, call_with, read_call
 from qmoe_kernels.protocol.backend import get_backend
 from qmoe_kernels.protocol.operands import BLOCK_SCALED, FP8_GROUP, INPUT_SCHEMES, Coded
 from qmoe_kernels.scale_layout import tiled_shape
-from qmoe_kernels.schemes import FP8_BLOCK, Element, ScaleCode, Scheme, get_scheme
+from qmoe_kernels.schemes import FP8_BLOCK, Element, ScaleCode, Scheme
 from qmoe_kernels.tensor import QuantizedTensor
 
 _CODE_DTYPES = {Element.E4M3: torch.float8_e4m3fn, Element.E2M1: torch.float4_e2m1fn_x2}
+_FP8_GROUP_NAME = FP8_GROUP.name
+_BLOCK_SCALED = {scheme.name: scheme for scheme in BLOCK_SCALED}
 _SCALE_DTYPES = {ScaleCode.E4M3: torch.float8_e4m3fn, ScaleCode.E8M0: torch.float8_e8m0fnu}
 
 
@@ -37,9 +38,12 @@ def batched_matmul(
         raise QmoeError(f"expected a of shape [{batches}, M, {width}], found {list(a.shape)}")
     if a.device != b.device:
         raise QmoeError(f"a is on {a.device} but b is on {b.device}")
-    left = quantize_activations(a, FP8_GROUP) if isinstance(a, Tensor) else _fp8_operand("a", a, FP8_GROUP)
-    arguments = (left.codes, left.scales, None, right.codes, right.scales, FP8_GROUP.name)
-    return call_with(_coded_matmul, arguments, settings, a.dtype if isinstance(a, Tensor) else torch.bfloat16)
+    if isinstance(a, Tensor):
+        check_tensor("a", a, a.shape, b.device)
+        left, dtype = Coded(a.detach() if a.requires_grad else a, None), a.dtype
+    else:
+        left, dtype = _fp8_operand("a", a, FP8_GROUP), torch.bfloat16
+    return call_with(_coded_matmul, (*left, right.codes, right.scales, _FP8_GROUP_NAME), settings, dtype)
 
 
 def _fp8_operand(name: str, operand: QuantizedTensor, scheme: Scheme) -> Coded:
@@ -72,21 +76,21 @@ def block_scaled_matmul(
     b is [bytes, N]. Either way, nibbles pair along K, and the scales are those of [M, K] and [N, K] in the 5D
     layout. `tensor_scale` is one number, or one for each of the M rows.
     """
-    scheme = get_scheme(scheme)
-    if scheme not in BLOCK_SCALED:
-        raise QmoeError(f"block_scaled_matmul takes {', '.join(map(str, BLOCK_SCALED))}, not {scheme}")
+    if (name := scheme if isinstance(scheme, str) else scheme.name) not in _BLOCK_SCALED:
+        raise QmoeError(f"block_scaled_matmul takes {', '.join(_BLOCK_SCALED)}, not {name}")
+    scheme, device = _BLOCK_SCALED[name], b.device
     if a.ndim != 2 or b.ndim != 2:
         raise QmoeError(f"expected two matrices, found shapes {list(a.shape)} and {list(b.shape)}")
     rows, size = a.shape[::-1] if transpose_a else a.shape
-    left = _block_operand("a", a, a_scales, transpose_a, size, scheme, b.device)
-    right = _block_operand("b", b, b_scales, not transpose_b, size, scheme, b.device)
+    left = _block_operand("a", a, a_scales, transpose_a, size, scheme, device)
+    right = _block_operand("b", b, b_scales, not transpose_b, size, scheme, device)
     if isinstance(tensor_scale, Tensor):
         tensor_scale = tensor_scale.flatten().expand(rows) if tensor_scale.numel() == 1 else tensor_scale
         check_tensor("tensor_scale", tensor_scale, (rows,), b.device)
         tensor_scale = tensor_scale.float()
     elif tensor_scale is not None:
         tensor_scale = torch.full((rows,), tensor_scale, dtype=torch.float32, device=b.device)
-    return call_with(_coded_matmul, (*left, tensor_scale, *right, scheme.name), settings, torch.bfloat16)
+    return call_with(_coded_matmul, (*left, tensor_scale, *right, name), settings, torch.bfloat16)
 
 
 def _block_operand(
@@ -98,26 +102,46 @@ def _block_operand(
     check_tensor(name, codes, shape, device, (torch.uint8, _CODE_DTYPES[scheme.element]))
     tiled = tiled_shape(rows, (size * 8 // scheme.bits + scheme.block_k - 1) // scheme.block_k)
     check_tensor(f"{name}_scales", scales, tiled, device, (torch.uint8, _SCALE_DTYPES[scheme.scale_code]))
-    codes = codes.view(torch.uint8)
-    return codes.T if flipped else codes, scales.view(torch.uint8)
+    codes = _as_bytes(codes)
+    return codes.T if flipped else codes, _as_bytes(scales)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype is torch.uint8 else tensor.view(torch.uint8)
 
 
 def _kernel(
-    a: Tensor, a_scales: Tensor, row_scale: Tensor | None, b: Tensor, b_scales: Tensor, name: str, call: str
+    a: Tensor,
+    a_scales: Tensor | None,
+    row_scale: Tensor | None,
+    b: Tensor,
+    b_scales: Tensor,
+    name: str,
+    call: str,
 ) -> Tensor:
-    scheme, backend = INPUT_SCHEMES[name], default_backend(a.device)
+    """Without scales, a is floats, which are quantized first."""
+    scheme, backend = INPUT_SCHEMES[name], get_backend(default_backend(a.device))
     with applying(call, a) as options:
-        if 0 in (*a.shape, *b.shape):
-            return options.finish(
-                _fake(a, a_scales, row_scale, b, b_scales, name, call).zero_(), torch.bfloat16
-            )
-        operands = Coded(a, a_scales, row_scale), Coded(b, b_scales)
-        schemes = scheme, FP8_BLOCK if scheme == FP8_GROUP else scheme
-        return get_backend(backend).coded_matmul(*operands, schemes, a.shape[-1] * 8 // scheme.bits, options)
+        if not a.numel() or not b.numel():
+            zeros = _fake(a, a_scales, row_scale, b, b_scales, name, call).zero_()
+            return options.finish(zeros, torch.bfloat16)
+        left, width = Coded(a, a_scales, row_scale), a.shape[-1] * 8 // scheme.bits
+        if a_scales is None:
+            codes, scales, _ = backend.quantize_activations(a.flatten(0, 1), scheme, None)
+            assert scales is not None
+            left = Coded(codes.view(a.shape), scales.view(*a.shape[:2], -1))
+        schemes = scheme, FP8_BLOCK if scheme is FP8_GROUP else scheme
+        return backend.coded_matmul(left, Coded(b, b_scales), schemes, width, options)
 
 
 def _fake(
-    a: Tensor, a_scales: Tensor, row_scale: Tensor | None, b: Tensor, b_scales: Tensor, name: str, call: str
+    a: Tensor,
+    a_scales: Tensor | None,
+    row_scale: Tensor | None,
+    b: Tensor,
+    b_scales: Tensor,
+    name: str,
+    call: str,
 ) -> Tensor:
     return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=read_call(call)[0].dtype)
 

@@ -1,5 +1,6 @@
 // Products of two quantized operands, neither of them packed. The left one is decoded, which is exact, and
-// each thread packs the right one a panel at a time.
+// each thread packs the right one a panel at a time. For a single row in FP8, packing would take longer than
+// multiplying, so the right one is read as it lies.
 #include <omp.h>
 
 #include <cmath>
@@ -88,6 +89,108 @@ const char* pack_band(const Coded& b, int64_t matrix, int64_t row, char* band) {
                                                                                           : nullptr;
 }
 
+// Multiplies one decoded row by rows of E4M3 codes, two to a lane. So it keeps the even and the odd inputs of
+// each `kStep` apart.
+class RowTimesFp8 {
+ public:
+  static int64_t scratch_floats(const Format& format) { return 2 * round_up(format.columns, kMaxSpan); }
+
+  RowTimesFp8(const Coded& a, const Coded& b, int64_t matrix, float* scratch)
+      : b_(b), matrix_(matrix), inputs_(scratch), scales_(scratch + scratch_floats(b.format) / 2) {
+    const int64_t padded = scales_ - inputs_;
+    std::fill(scales_ + b.format.columns, scales_ + padded, 0.f);
+    decode_row(a, matrix, 0, scales_);
+    for (int64_t k = 0; k < padded; ++k) inputs_[k / kStep * kStep + k % 2 * kLanes + k % kStep / 2] = scales_[k];
+  }
+
+  // Rows are taken in order.
+  float times(int64_t row) {
+    const char* codes = b_.codes_at(matrix_, row);
+    const int64_t whole = b_.row_bytes / kRun * kRun;
+    const int span_shift = std::countr_zero(uint64_t(b_.format.span));
+    decode_scales_of(row);
+    f32v totals[2] = {};
+    u8v largest = largest_;
+    const auto add = [&](u16v pairs, int64_t at) QMOE_LAMBDA {
+      const u8v sizes = u8v(pairs) | 0x80;
+      largest = sizes > largest ? sizes : largest;
+      const u16v even = u16v(i16v(pairs << 8) >> 1) & kE4M3InF16, odd = u16v(i16v(pairs) >> 1) & kE4M3InF16;
+      unroll<2>([&](auto half) QMOE_LAMBDA {
+        const float* x = inputs_ + at + half * kStep;
+        const f32v sum = fma(from_f16(half_of<half>(odd)), load(x + kLanes), from_f16(half_of<half>(even)) * load(x));
+        totals[half] = fma(sum, splat(scales_[(at + half * kStep) >> span_shift]), totals[half]);
+      });
+    };
+    for (int64_t at = 0; at < whole; at += kRun) {
+      __builtin_prefetch(codes + at + kPrefetchBytes);
+      add(read<u16v>(codes + at), at);
+    }
+    if (whole < b_.row_bytes) {
+      u16v padded{};
+      std::memcpy(&padded, codes + whole, b_.row_bytes - whole);
+      add(padded, whole);
+    }
+    largest_ = largest;
+    return reduce_sum(totals[0] + totals[1]) * constant_factor(b_.format);
+  }
+
+  bool saw_nan() const { return has_nan(reinterpret_cast<const char*>(&largest_), sizeof largest_); }
+
+ private:
+  static constexpr int kStep = 2 * kLanes, kRun = 2 * kStep;
+
+  template <int Half>
+  static QMOE_INLINE u16h half_of(u16v v) {
+    return read<std::array<u16h, 2>>(&v)[Half];
+  }
+
+  // In the 5D layout a row's scales come in fours. Those past its end multiply zeros, and must be finite.
+  void decode_scales_of(int64_t row) {
+    if (row < decoded_until_) return;
+    const char* from = b_.scale_at(matrix_, row, 0);
+    if (b_.format.scale == ScaleType::F32) {
+      decoded_until_ = round_up(row + 1, b_.block_n);
+      std::memcpy(scales_, from, 4 * b_.across);
+      return;
+    }
+    for (int64_t span = 0; span < b_.across; span += 4, from += 512) {
+      using Four = Vector<int32_t, 4>;
+      const Four bits = (read<int32_t>(from) + Four{}) >> Four{0, 8, 16, 24} << 23 & 0x7f800000;
+      write(scales_ + span, bits > 1 << 22 ? bits : (1 << 22) + Four{});
+    }
+    if (b_.across % 4) std::fill(scales_ + b_.across, scales_ + round_up(b_.across, 4), 0.f);
+  }
+
+  const Coded& b_;
+  const int64_t matrix_;
+  float *const inputs_, *const scales_;
+  int64_t decoded_until_ = 0;
+  u8v largest_{};
+};
+
+void multiply_one_row(const Coded& a, const Coded& b, const float* row_scale, char* out, DType dtype) {
+  const int64_t runs = ceil_div(b.rows, kLanes), floats = RowTimesFp8::scratch_floats(b.format);
+  const Buffer<float> scratches(omp_get_max_threads() * floats);
+  Jobs all_jobs(b.format.matrices * runs, runs, runs, 1);
+  std::atomic<bool> saw_nan = false;
+#pragma omp parallel
+  {
+    Jobs::Taker jobs(all_jobs);
+    while (const auto job = jobs.take()) {
+      const int64_t matrix = job.first / runs, start = job.first % runs * kLanes;
+      RowTimesFp8 row(a, b, matrix, scratches.get() + omp_get_thread_num() * floats);
+      for (int64_t first = start; first < start + job.count * kLanes; first += kLanes) {
+        const int count = std::min<int64_t>(kLanes, b.rows - first);
+        float sums[kLanes];
+        for (int i = 0; i < count; ++i) sums[i] = row.times(first + i) * (row_scale ? row_scale[matrix] : 1);
+        store_as(dtype, out, matrix * b.rows + first, sums, count);
+      }
+      if (row.saw_nan()) saw_nan = true;
+    }
+  }
+  if (saw_nan) refuse_nan("codes");
+}
+
 }  // namespace
 
 // out[i] = row_scale[i] * a[i] @ b[i].T for each of the matrices of b, whose format is `of`.
@@ -98,6 +201,7 @@ QMOE_EXPORT int qmoe_coded_matmul(const Format* of, const char* a_codes, const c
     Format panel = *of;
     panel.matrices = 1, panel.rows = kPanel, panel.power_bytes = 0;
     const Coded a{*of, a_codes, a_scales, tokens, 1}, b{*of, b_codes, b_scales, of->rows, of->block_n};
+    if (tokens == 1 && of->element == Element::E4M3) return multiply_one_row(a, b, row_scale, out, dtype);
     const DType exact = of->scale == ScaleType::F32 ? DType::F32 : DType::BF16;
     const InputLayout layout(panel, nullptr, exact, Role::DENSE);
     const int64_t panels = of->panels(), rows = of->matrices * tokens;

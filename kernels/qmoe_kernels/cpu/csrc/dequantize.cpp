@@ -64,10 +64,15 @@ QMOE_EXPORT int qmoe_dequantize(const Format* of, const char* weights, const flo
       for (int64_t first = 0; first < format.columns; first += kMaxSpan) {
         T* corner = reinterpret_cast<T*>(out) + (matrix * format.rows + row) * format.columns + first;
         const int count = std::min<int64_t>(kMaxSpan, format.columns - first);
+        // Rows that are a power of two apart share a set of the cache, so each is written in one go.
+        f32v tile[kLanes][kMaxSpan / kLanes];
         dequantize_rows(format, weights, row_scale, matrix, row, first, count,
-                        [&](int i, int k, f32v values) QMOE_LAMBDA {
-                          if (i < height) store(corner + i * format.columns + k, values, count - k);
-                        });
+                        [&](int i, int k, f32v values) QMOE_LAMBDA { tile[i][k / kLanes] = values; });
+        for (int i = 0; i < std::min<int64_t>(height, kLanes); ++i, corner += format.columns)
+          for (int k = 0; k < count; k += kLanes) {
+            __builtin_prefetch(corner + kMaxSpan + k, 1, 2);
+            store(corner + k, tile[i][k / kLanes], count - k);
+          }
       }
     }
   });

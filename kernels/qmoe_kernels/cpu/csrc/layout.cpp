@@ -101,6 +101,14 @@ void move_field(const Format format, char* grid, int64_t bytes, int64_t first, i
                 span_bytes = format.span_bytes();
   unroll<3>([&](auto power) {
     constexpr int kBytes = 1 << power;
+    if (Packing && bytes == kBytes && format.block_n == 1 && height == kBand && across == spans) {
+      const char* plain = grid + first * across * kBytes;
+      for (int64_t span = 0; span < spans; ++span, plain += kBytes) {
+        QMOE_UNROLL (row, kBand)
+          std::memcpy(values + span * span_bytes + row * kBytes, plain + row * across * kBytes, kBytes);
+      }
+      return;
+    }
     for (int row = 0; bytes == kBytes && row < height; ++row) {
       if (!Packing && (first + row) % format.block_n) continue;  // Another row writes its blocks back.
       char *plain = grid + (first + row) / format.block_n * across * kBytes, *packed = values + row * kBytes;

@@ -101,6 +101,35 @@ QMOE_EXPORT int qmoe_encode_rows(const float* blocks, int64_t rows, int64_t per_
   });
 }
 
+// Activations in E4M3, with a float32 scale for each `size` of a row, as quantizers/activations.py has them.
+QMOE_EXPORT int qmoe_quantize_groups(const void* x, DType dtype, int64_t rows, int64_t width, int64_t size,
+                                     uint8_t* codes, float* scales, int64_t bits, int64_t mantissa_bits,
+                                     int64_t least_exponent, float largest) {
+  const int64_t across = ceil_div(width, size);
+  with_float_type(dtype, [&]<class T>(T) {
+#pragma omp parallel for if (rows * width > 1 << 15)
+    for (int64_t group = 0; group < rows * across; ++group) {
+      const Grid grid(bits, mantissa_bits, least_exponent, largest);
+      const int64_t first = group % across * size, count = std::min(size, width - first);
+      const T* from = static_cast<const T*>(x) + group / across * width + first;
+      u32v peak{};  // As bits, so that NaN wins.
+      for (int64_t k = 0; k < count; k += kLanes) {
+        const u32v sizes = u32v(abs(load(from + k, count - k)));
+        peak = sizes > peak ? sizes : peak;
+      }
+      const float scale = scales[group] = std::max(std::bit_cast<float>(reduce_max(peak)) / largest, 0x1p-126f);
+      for (int64_t k = 0; k < count; k += kLanes) {
+        uint8_t bytes[kLanes];
+        store_bytes(bytes, grid.code(load(from + k, count - k) / scale, f32v{}));
+        uint8_t* to = codes + group / across * width + first + k;
+        if (count - k >= kLanes) std::memcpy(to, bytes, kLanes);
+        else std::memcpy(to, bytes, count - k);
+      }
+    }
+  });
+  return 0;
+}
+
 // Each lane follows one candidate through the block, so no sum crosses lanes.
 QMOE_EXPORT int qmoe_fit_levels(const float* blocks, int64_t count, int64_t size, const float* importance,
                                 int64_t period, int64_t candidates, int64_t fit_offset, float* error,
