@@ -25,6 +25,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 from types import SimpleNamespace
 from typing import Any
 
@@ -113,14 +114,16 @@ def measure_server(url: str, prompts: list[int]) -> Rates:
     return rates | {TOGETHER: sum(at > start for times in streams for at in times[1:]) / (end - start)}
 
 
-def output_of(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+def output_of(*command: object, with_log: bool = False) -> str:
+    return subprocess.run(
+        list(map(str, command)), stdout=PIPE, stderr=STDOUT if with_log else DEVNULL, text=True, check=True
+    ).stdout
 
 
 def batched_rates(command: list[object], prompt_tokens: int, clients: int) -> tuple[float, float]:
     """For the prompt and for decoding, from the last row of `llama-batched-bench`'s table."""
     sizes = "-npp", prompt_tokens, "-ntg", NEW_TOKENS, "-npl", clients
-    table = output_of(*command, *sizes, "-c", clients * (prompt_tokens + 256))
+    table = output_of(*command, *sizes, "-c", clients * (prompt_tokens + 256), with_log=True)
     cells = re.findall(r"^\| +\d.*", table, re.MULTILINE)[-1].split("|")
     return float(cells[6]), float(cells[8])
 

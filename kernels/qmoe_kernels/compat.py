@@ -33,6 +33,10 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Its parameters and buffers, without those of its children."""
     return {name: x for name, x in (module._parameters | module._buffers).items() if x is not None}
@@ -73,6 +77,24 @@ def storage_of(tensor: Tensor) -> int:
 
 def is_mutating(op: Any) -> bool:
     return op._schema.is_mutable
+
+
+def is_unobserved(tensor: Tensor) -> bool:
+    """Whether it is a plain tensor, and nothing traces, transforms or profiles the ops on it."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(tensor) is not Tensor
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def children_of(module: nn.Module, name: str) -> Any:
+    """Those of a `ModuleList` attribute, several times as fast as by the public way."""
+    return own_children(module)[name]._modules.values()
 
 
 def subclass_of(kind: Any, data: Tensor) -> Any:

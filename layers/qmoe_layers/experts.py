@@ -12,12 +12,12 @@ from qmoe_kernels import (
     PackedWeight,
     QuantizedTensor,
     Scheme,
-    fused_moe,
     quantize,
 )
+from qmoe_kernels.compat import children_of
 from qmoe_kernels.ops.adapter import Adapter, Factors
 from qmoe_kernels.ops.fused_banks import can_fuse, fused_banks
-from qmoe_kernels.ops.fused_moe import check_experts
+from qmoe_kernels.ops.fused_moe import check_experts, run_bank
 from qmoe_kernels.ops.settings import needs_gradient
 from qmoe_kernels.protocol.operands import Bank
 from qmoe_kernels.selfcheck import MoeTrial, Trial
@@ -57,7 +57,7 @@ class ExpertBank(nn.Module):
 
     @property
     def weights(self) -> tuple[list[PackedWeight], PackedWeight]:
-        return [segment.packed for segment in self.gate_up], self.down.packed
+        return [segment.packed for segment in children_of(self, "gate_up")], self.down.packed
 
     def place_in(self, num_experts: int) -> None:
         """Set `slots[expert + 1]` to each expert's position here, or -1, unless this is the whole layer."""
@@ -98,22 +98,13 @@ class ExpertBank(nn.Module):
         adapter: Adapter | None = None,
     ) -> Tensor:
         """These experts' share of the layer's result. The routing numbers experts as the layer does."""
-        index, top_k = top_k_index, top_k_index.shape[-1]
-        if self.slots is not None:
-            index = self.slots.index_select(0, index.flatten() + 1).view(index.shape).to(index.dtype)
-        gate_up, down = self.weights
-        settings = top_k, activation, weight_on_input, layer_experts
-        detail = *settings, *[segment.key for segment in gate_up]
-        check_at_first_use(down, x, detail, lambda: self.trials(x.dtype, *settings))
-        return fused_moe(
-            *(x, gate_up, down, index, top_k_weights),
-            gate_up_bias=self.gate_up_bias,
-            down_bias=self.down_bias,
-            activation=activation,
-            weight_on_input=weight_on_input,
-            layer_experts=layer_experts,
-            adapter=adapter,
-        )
+        index, bank = top_k_index, Bank(*self.weights, self.gate_up_bias, self.down_bias)
+        if (slots := self.slots) is not None:
+            index = slots.index_select(0, index.flatten() + 1).view(index.shape).to(index.dtype)
+        top_k, settings = index.shape[-1], (activation, weight_on_input, layer_experts)
+        detail = top_k, *settings, *[segment.key for segment in bank.gate_up]
+        check_at_first_use(bank.down, x, detail, lambda: self.trials(x.dtype, top_k, *settings))
+        return run_bank(x, bank, index, top_k_weights, *settings, adapter)
 
     def trials(self, dtype: torch.dtype, top_k: int, *settings: Any) -> list[Trial]:
         """What checks the kernels of `forward`, whose last three arguments are the `settings`."""
@@ -194,20 +185,21 @@ class QuantExperts(nn.Module):
 
         `adapters` has one for each bank.
         """
-        if adapters is None and len(self.banks) > 1:
-            banks = [
-                Bank(*bank.weights, bank.gate_up_bias, bank.down_bias, bank.slots) for bank in self.banks
-            ]
+        held = children_of(self, "banks")
+        if adapters is None and len(held) > 1:
+            banks = [Bank(*bank.weights, bank.gate_up_bias, bank.down_bias, bank.slots) for bank in held]
             biases = [bias for bank in banks for bias in (bank.gate_up_bias, bank.down_bias)]
             if can_fuse(banks) and not needs_gradient(hidden_states, top_k_weights, *biases):
                 settings = self.num_experts, self.activation, self.weight_on_input
                 return fused_banks(hidden_states, banks, top_k_index, top_k_weights, *settings)
         total = None
-        for number, bank in enumerate(self.banks):
+        for number, bank in enumerate(held):
             adapter = None if adapters is None else adapters[number]
             part = bank(hidden_states, top_k_index, top_k_weights, *self._settings, adapter)
             total = part if total is None else total.float() + part
-        return torch.zeros_like(hidden_states) if total is None else total.to(hidden_states.dtype)
+        if total is None:
+            return torch.zeros_like(hidden_states)
+        return total if len(held) == 1 else total.to(hidden_states.dtype)
 
     @property
     def _settings(self) -> tuple[Activation, bool, int]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe_kernels import QmoeError, QuantizedTensor, Scheme, matmul, quantize
+from qmoe_kernels.compat import children_of
 from qmoe_kernels.selfcheck import MatmulTrial, Trial
 from qmoe_kernels.shards import join_rows
 from qmoe_layers.embedding import QuantEmbedding
@@ -70,7 +71,7 @@ class QuantLinear(nn.Module):
 
     def project(self, x: Tensor, bias: Tensor | None, coarse: bool = False) -> Tensor:
         """`x @ weight.T + bias`, with this bias in place of the layer's. `coarse` is as for `matmul`."""
-        segments = [segment.packed for segment in self.segments]
+        segments = [segment.packed for segment in children_of(self, "segments")]
         detail = bias is None, *[segment.key for segment in segments[1:]]
         check_at_first_use(segments[0], x, detail, lambda: self.trials(x.dtype, bias))
         if len(segments) == 1:

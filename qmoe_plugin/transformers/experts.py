@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qmoe_kernels import Adapter, Factors, QmoeError
+from qmoe_kernels.compat import own_children
 from qmoe_kernels.ops.adapter import gate_first
 from qmoe_layers import QuantExperts
 from qmoe_layers.weight import merged
@@ -98,7 +99,7 @@ class ModelExperts(QuantExperts):
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Any = None
     ) -> Tensor:
-        if adapters is None and (adapted := getattr(self, "parametrizations", None)):
+        if adapters is None and (adapted := own_children(self).get("parametrizations")):
             whole = Adapter(**{_field(role): self._factors(getattr(self, role)) for role in adapted})
             adapters = [bank.own_channels(bank.own_experts(whole)) for bank in self.banks]
         return super().forward(hidden_states, top_k_index, top_k_weights, adapters)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from qmoe_kernels import SCHEMES, QmoeError, fused_moe, matmul, pack, quantize
-from qmoe_kernels.cpu import compiler, library, limits
+from qmoe_kernels import SCHEMES, QmoeError, embedding, fused_moe, matmul, pack, quantize
+from qmoe_kernels.cpu import compiler, host_ops, library, limits
 from tests.cpu.weights import FORMATS, random_weight
 from tests.kernels import oracle
 
@@ -96,6 +96,31 @@ def test_a_recorded_call_repeats_on_new_values(isa):
     (repeat,) = calls
     repeat()
     assert torch.equal(out, matmul(x, weight))
+
+
+def test_joined_calls_repeat_in_order_around_other_steps_and_stop_at_a_failure(isa):
+    weight, table = pack(random_weight(*FORMATS[4], (64, 64))), pack(random_weight(*FORMATS[4], (9, 64)))
+    ids, gains, steps = torch.tensor([0]), torch.rand(64), []
+
+    def run():
+        rows = embedding(ids, table)
+        normed = host_ops.rms_norm(rows, gains, 0.25, None, False)
+        (library.recorder.get() or id)(normed.neg_)
+        return rows, normed, matmul(normed.neg_(), weight)
+
+    token = library.recorder.set(steps.append)
+    held = run()
+    library.recorder.reset(token)
+    joined = library.joined(steps)
+    assert (len(steps), len(joined)) == (4, 3)
+    ids[0] = 5
+    for step in joined:
+        step()
+    assert torch.equal(held[-1], run()[-1])
+    ids[0], held[1][:] = 9, 7
+    with pytest.raises(QmoeError, match="out of range"):
+        joined[0]()
+    assert (held[1] == 7).all()
 
 
 def test_the_bandwidth_loop_reads_every_word(isa):

@@ -78,7 +78,9 @@ def test_a_value_that_is_not_finite_spoils_its_row_alone(form, poison):
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "mxfp8"])
-@pytest.mark.parametrize(("tokens", "rows", "width"), [(1, 5, 34), (3, 150, 1184), (170, 40, 150)])
+@pytest.mark.parametrize(
+    ("tokens", "rows", "width"), [(1, 5, 34), (1, 300, 1190), (3, 150, 1184), (170, 40, 150)]
+)
 def test_block_scaled_operands(scheme, tokens, rows, width):
     a, b = (quantize_activations(torch.randn(size, width), scheme) for size in (tokens, rows))
     left, right = (
@@ -91,9 +93,33 @@ def test_block_scaled_operands(scheme, tokens, rows, width):
     assert_rounded(found, left @ right.T * factors[:, None])
 
 
-def test_batches_of_fp8_operands():
-    a, b = quantize(torch.randn(2, 7, 300), fp8_block(1, 128)), quantize(torch.randn(2, 150, 300), FP8_BLOCK)
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_batches_of_fp8_operands(tokens):
+    a = quantize(torch.randn(3, tokens, 300), fp8_block(1, 128))
+    b = quantize(torch.randn(3, 150, 300) * torch.logspace(-2, 2, 150)[:, None], FP8_BLOCK)
     assert_rounded(batched_matmul(a, b, out_dtype=F32), oracle.real(a) @ oracle.real(b).mT)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+def test_groups_of_activations_get_the_nearest_fp8_codes(dtype):
+    x = (torch.randn(5, 300) * torch.logspace(-4, 4, 300).flip(0)).to(dtype)
+    x[1, :128], x[2, 299], x[3, 130] = 0, math.nan, math.inf
+    codes, scales, _ = quantize_activations(x, "fp8-block")
+    groups = torch.nn.functional.pad(x.float(), (0, 84)).view(5, 3, 128)
+    expected = (groups.abs().amax(-1) / 448).clamp(min=2.0**-126)
+    torch.testing.assert_close(scales, expected, rtol=0, atol=0, equal_nan=True)
+    nearest = (groups / expected[..., None]).to(torch.float8_e4m3fn).view(torch.uint8).flatten(1)[:, :300]
+    finite = expected.isfinite().repeat_interleave(128, 1)[:, :300]
+    assert torch.equal(codes[finite], nearest[finite])
+
+
+@pytest.mark.parametrize("column", [0, 127, 149])
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_nan_is_refused_in_the_right_operand_of_one_row(column, code):
+    a, b = (quantize_activations(torch.randn(rows, 150), "mxfp8") for rows in (1, 40))
+    b.codes[37, column] = code
+    with pytest.raises(QmoeError, match="codes hold NaN"):
+        block_scaled_matmul(a.codes, b.codes, a.scales, b.scales, "mxfp8")
 
 
 @pytest.mark.parametrize(("scheme", "field"), [("mxfp8", "codes"), ("nvfp4", "scales")])

@@ -42,7 +42,7 @@ def bias_arguments(bias: Tensor | None) -> tuple[int | None, int]:
 
 
 def row_arguments(x: Tensor, out: Tensor) -> tuple[int, int, int, int]:
-    return x.data_ptr(), DTYPES[x.dtype], x.shape[0], out.data_ptr()
+    return x.data_ptr(), DTYPES[x.dtype], x.numel() // x.shape[-1], out.data_ptr()
 
 
 def contiguous(bias: Tensor | None) -> Tensor | None:

@@ -12,6 +12,7 @@ from qmoe_kernels.schemes import ScaleCode, Scheme
 
 class Cpu(Backend):
     name = "cpu"
+    takes_plain_calls = True
     describe = staticmethod(layout.describe)
     pack = staticmethod(layout.pack)
     unpack = staticmethod(layout.unpack)

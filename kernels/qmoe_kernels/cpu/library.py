@@ -2,10 +2,13 @@
 
 import ctypes
 import functools
+import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 
@@ -22,6 +25,7 @@ A repeat uses the same addresses, so the recorder must keep every tensor of the 
 """
 
 _ABI = 2
+_MOST_WORDS = 20
 _REBUILD = "reinstall qmoe, or run `python -m qmoe_kernels.cpu.compiler`"
 _ARGUMENTS = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 
@@ -74,11 +78,52 @@ def function(name: str, signature: str) -> Callable[..., None]:
     `signature` has a letter for each argument: `p` for an address or None, `i` for int64_t, `f` for float.
     """
 
-    def call(*arguments: object) -> None:
+    def call(*arguments: Any) -> None:
         if (record := recorder.get()) is not None:
-            record(functools.partial(call, *arguments))
-        torch.get_num_threads()  # Hands torch's thread count to OpenMP, if this thread is new to torch.
-        if _bind(name, signature)(*arguments):
-            raise QmoeError(_library().qmoe_error().decode())
+            record(_Call(name, signature, arguments))
+        _invoke(name, signature, arguments)
 
     return call
+
+
+def _invoke(name: str, signature: str, arguments: tuple[Any, ...]) -> None:
+    torch.get_num_threads()  # Hands torch's thread count to OpenMP, if this thread is new to torch.
+    if _bind(name, signature)(*arguments):
+        raise QmoeError(_library().qmoe_error().decode())
+
+
+@dataclass(frozen=True)
+class _Call:
+    name: str
+    signature: str
+    arguments: tuple[Any, ...]
+
+    def __call__(self) -> None:
+        _invoke(self.name, self.signature, self.arguments)
+
+
+class _Recorded(ctypes.Structure):
+    _fields_ = (
+        ("function", ctypes.c_void_p),
+        ("words", ctypes.c_int64 * _MOST_WORDS),
+        ("number", ctypes.c_float),
+    )
+
+    @classmethod
+    def of(cls, call: _Call) -> "_Recorded":
+        given = list(zip(call.signature, call.arguments, strict=True))
+        words = tuple(value or 0 for letter, value in given if letter != "f")
+        address = ctypes.cast(cast(Any, _bind(call.name, call.signature)), ctypes.c_void_p)
+        return cls(address, words, *(value for letter, value in given if letter == "f"))
+
+
+def joined(steps: Iterable[Callable[[], object]]) -> list[Callable[[], object]]:
+    """The same steps, with each run of recorded calls made into one. Those must be kept alive too."""
+    fewer: list[Callable[[], object]] = []
+    for are_calls, run in itertools.groupby(steps, lambda step: isinstance(step, _Call)):
+        if are_calls:
+            calls = [_Recorded.of(cast(_Call, step)) for step in run]
+            fewer.append(_Call("qmoe_repeat", "pi", ((_Recorded * len(calls))(*calls), len(calls))))
+        else:
+            fewer += run
+    return fewer

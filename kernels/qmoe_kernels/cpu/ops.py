@@ -56,7 +56,7 @@ def dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
 
 def matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None, kind: _Product = _Product.PLAIN) -> Tensor:
     x, bias = x.contiguous(), contiguous(bias)
-    out = x.new_empty((x.shape[0], weight.shape[kind is _Product.TRANSPOSED]))
+    out = x.new_empty((*x.shape[:-1], weight.shape[kind is _Product.TRANSPOSED]))
     _matmul(*weight_arguments(weight), *bias_arguments(bias), *row_arguments(x, out), kind)
     return out
 

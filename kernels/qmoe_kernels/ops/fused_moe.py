@@ -18,7 +18,7 @@ from qmoe_kernels.ops.library import define
 from qmoe_kernels.ops.settings import needs_gradient
 from qmoe_kernels.ops.stages import route, working_dtypes
 from qmoe_kernels.packed import PackedWeight, Weight, as_packed
-from qmoe_kernels.protocol.backend import get_backend
+from qmoe_kernels.protocol.backend import get_backend, plain_backend
 from qmoe_kernels.protocol.operands import Bank, Experts
 from qmoe_kernels.tensor import QuantizedTensor
 
@@ -52,19 +52,34 @@ def fused_moe(
     ]
     down = as_packed(down)
     check_experts(segments, down, gate_up_bias, down_bias, activation)
+    bank = Bank(segments, down, gate_up_bias, down_bias)
+    return run_bank(x, bank, top_k_index, top_k_weights, activation, weight_on_input, layer_experts, adapter)
+
+
+def run_bank(
+    x: Tensor,
+    bank: Bank,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    activation: Activation,
+    weight_on_input: bool,
+    layer_experts: int | None,
+    adapter: Adapter | None,
+) -> Tensor:
+    """`fused_moe`, for weights that have passed `check_experts`."""
+    segments, down, gate_up_bias, down_bias, _ = bank
     check_routing(x, top_k_index, top_k_weights, down)
     experts, hidden, _ = down.shape
-    differentiable, fusable = (
-        needs_gradient(x, top_k_weights, gate_up_bias, down_bias),
-        is_fusable(segments, down),
-    )
-    if fusable and not differentiable and adapter is None:
+    differentiable = needs_gradient(x, top_k_weights, gate_up_bias, down_bias)
+    if (fusable := is_fusable(segments, down)) and not differentiable and adapter is None:
+        if top_k_index.numel() and (backend := plain_backend(down, x)):
+            settings = experts, activation, weight_on_input
+            return backend.fused_banks(x, [bank], top_k_index, top_k_weights, *settings)
         return _fused_moe(
             *(x, top_k_index, top_k_weights, segments[0].operands, segments[0].key, down.operands, down.key),
             *(max(layer_experts or 0, experts), gate_up_bias, down_bias, weight_on_input),
             *activation.arguments,
         )
-    bank = Bank(segments, down, gate_up_bias, down_bias)
 
     def stages(x: Tensor, shares: Tensor) -> Tensor:
         return _by_stages(x, bank, top_k_index, shares, activation, weight_on_input, adapter or NO_ADAPTER)

@@ -12,7 +12,7 @@ from qmoe_kernels.ops.gather_matmul import gather_matmul
 from qmoe_kernels.ops.library import define
 from qmoe_kernels.ops.settings import COARSE, Settings, applying, call_with, needs_gradient, read_call
 from qmoe_kernels.packed import PackedWeight, Weight, WeightSpec, as_packed
-from qmoe_kernels.protocol.backend import get_backend
+from qmoe_kernels.protocol.backend import get_backend, plain_backend
 from qmoe_kernels.protocol.options import DEFAULTS
 
 
@@ -43,8 +43,11 @@ def matmul(
     check_tensor("bias", bias, (rows,), device)
     if w.columns is not None:
         x = F.pad(x, (0, 1))[..., w.columns]
+    differentiable = needs_gradient(x, bias)
+    if transpose and not (settings or differentiable) and (backend := plain_backend(w, x)):
+        return (backend.project_coarsely if coarse else backend.project)(x, w, bias)
     flat = x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
-    differentiable, arguments = needs_gradient(x, bias), (flat, w.operands, w.key, bias, not transpose)
+    arguments = flat, w.operands, w.key, bias, not transpose
     if settings or differentiable:
         op = _differentiable if differentiable else _matmul
         out = call_with(op, arguments, settings, x.dtype, differentiable)

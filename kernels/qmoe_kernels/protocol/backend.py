@@ -10,8 +10,9 @@ from torch import Tensor
 
 from qmoe_kernels.activation import Activation
 from qmoe_kernels.backends import load_backend
+from qmoe_kernels.compat import is_unobserved
 from qmoe_kernels.errors import QmoeError
-from qmoe_kernels.packed import PackedWeight, WeightSpec, pack
+from qmoe_kernels.packed import UNPACKED, PackedWeight, WeightSpec, pack
 from qmoe_kernels.protocol.groups import counted_rows, expert_of_rows, group_ids, groups
 from qmoe_kernels.protocol.operands import Bank, Coded, Experts, Masked
 from qmoe_kernels.protocol.options import DEFAULTS, CallOptions, apply_elementwise
@@ -38,6 +39,12 @@ class Backend(ABC):
     """Whether kernels are compiled on the device, for each shape, and so must be checked and tuned there."""
 
     slow_in_float32 = False
+
+    takes_plain_calls = False
+    """Whether the commonest calls may skip torch's dispatcher.
+
+    `project` must then take any leading axes, and `fused_banks` whatever `fused_moe` does.
+    """
 
     @abstractmethod
     def describe(self, spec: WeightSpec, device: torch.device) -> str:
@@ -238,6 +245,18 @@ class Backend(ABC):
 
 
 get_backend = cast(Callable[[str], Backend], load_backend)
+
+
+def plain_backend(weight: PackedWeight, x: Tensor) -> Backend | None:
+    """The weight's back end, if this call can do without an op, which for one token doubles its time."""
+    if (
+        not is_unobserved(x)
+        or (name := weight.spec.backend) == UNPACKED
+        or not x.numel()
+        or 0 in weight.shape
+    ):
+        return None
+    return backend if (backend := get_backend(name)).takes_plain_calls else None
 
 
 def row_chunks(weight: PackedWeight) -> tuple[Tensor, ...]:

@@ -70,9 +70,10 @@ class Recording(TorchDispatchMode):
                 self.output = run()
         finally:
             library.recorder.reset(token)
+        self._joined = library.joined(self._steps)
 
     def replay(self) -> Tensor:
-        for step in self._steps:
+        for step in self._joined:
             step()
         return self.output.clone()
 

@@ -75,10 +75,23 @@ QMOE_INLINE const GroupHeader& header_of(const char* group) {
   return *reinterpret_cast<const GroupHeader*>(group);
 }
 
+// Weights that are marked as read once leave the engine's code and the KV cache in the last-level cache. On
+// Intel that mark also keeps them out of the second level, which would slow the stream.
+QMOE_INLINE bool marks_weights() {
+#if defined(QMOE_AVX512) && defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 template <int B, int Bytes>
-QMOE_INLINE void prefetch(const char* from, int64_t stride) {
+QMOE_INLINE void prefetch(const char* from, int64_t stride, bool read_once) {
   QMOE_UNROLL (b, B) {
-    QMOE_UNROLL (line, (Bytes + 63) / 64) __builtin_prefetch(from + b * stride + line * 64);
+    QMOE_UNROLL (line, (Bytes + 63) / 64) {
+      if (read_once) __builtin_prefetch(from + b * stride + line * 64, 0, 0);
+      else __builtin_prefetch(from + b * stride + line * 64);
+    }
   }
 }
 
@@ -131,6 +144,7 @@ void tile(const Chunk& chunk, const char* const* rows, PanelRow* out) {
   const int64_t stride = kReuses ? kSavedBandBytes : chunk.stream_bytes;
   const int64_t group_units = kUnits ? kUnits : chunk.group_units;
   const bool has_offsets = Code::kMayShift && !kUnits && chunk.format.has_offsets();
+  const bool read_once = marks_weights();
   Code decoders[B];
   const char* x[M];
   QMOE_UNROLL (m, M) x[m] = rows[m];
@@ -149,7 +163,7 @@ void tile(const Chunk& chunk, const char* const* rows, PanelRow* out) {
         else if (in_span == chunk.span_units) header = unit, unit += chunk.format.header_bytes, in_span = 0;
         in_span += group_units;
         ahead = chunk.lead + (header < turn ? 0 : chunk.leap);
-        prefetch<B, 64>(header + ahead, stride);
+        prefetch<B, 64>(header + ahead, stride, read_once);
       }
       const int64_t header_at = at;
       Sums sums[C][M][V];
@@ -166,7 +180,7 @@ void tile(const Chunk& chunk, const char* const* rows, PanelRow* out) {
           QMOE_UNROLL (b, B) __builtin_prefetch(upcoming + b * chunk.stream_bytes, 0, 2);
           upcoming += chunk.upcoming_step;
         } else {
-          prefetch<B, Code::kBytes>(unit + ahead, stride);
+          prefetch<B, Code::kBytes>(unit + ahead, stride, read_once);
         }
         add_unit<Saves>(decoders, unit, stride, x, at, saved, sums);
         unit += Code::kBytes, at += 4 * Sums::kSteps, saved += Saves * Decoded<Sums>::kBytes;
