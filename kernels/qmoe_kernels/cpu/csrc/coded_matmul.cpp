@@ -100,7 +100,8 @@ class RowTimesFp8 {
     const int64_t padded = scales_ - inputs_;
     std::fill(scales_ + b.format.columns, scales_ + padded, 0.f);
     decode_row(a, matrix, 0, scales_);
-    for (int64_t k = 0; k < padded; ++k) inputs_[k / kStep * kStep + k % 2 * kLanes + k % kStep / 2] = scales_[k];
+    for (int64_t k = 0; k < padded; ++k)
+      inputs_[k / kStep * kStep + k % 2 * kLanes + k % kStep / 2] = scales_[k];
   }
 
   // Rows are taken in order.
@@ -117,7 +118,8 @@ class RowTimesFp8 {
       const u16v even = u16v(i16v(pairs << 8) >> 1) & kE4M3InF16, odd = u16v(i16v(pairs) >> 1) & kE4M3InF16;
       unroll<2>([&](auto half) QMOE_LAMBDA {
         const float* x = inputs_ + at + half * kStep;
-        const f32v sum = fma(from_f16(half_of<half>(odd)), load(x + kLanes), from_f16(half_of<half>(even)) * load(x));
+        const f32v sum =
+            fma(from_f16(half_of<half>(odd)), load(x + kLanes), from_f16(half_of<half>(even)) * load(x));
         totals[half] = fma(sum, splat(scales_[(at + half * kStep) >> span_shift]), totals[half]);
       });
     };

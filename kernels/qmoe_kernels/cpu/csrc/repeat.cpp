@@ -21,7 +21,8 @@ using Word = int64_t;
 // ignores the arguments that it lacks.
 template <size_t... I>
 int call(const Recorded& recorded, std::index_sequence<I...>) {
-  return reinterpret_cast<int (*)(Word<I>..., float)>(recorded.function)(recorded.words[I]..., recorded.number);
+  return reinterpret_cast<int (*)(Word<I>..., float)>(recorded.function)(recorded.words[I]...,
+                                                                         recorded.number);
 }
 
 }  // namespace
