@@ -8,12 +8,14 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoTokenizer
 
 from qmoe_kernels import QmoeError, quantize
 from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.convert.budget import allocate
 from qmoe_plugin.convert.job import convert
 from qmoe_plugin.convert.own_text import Author
+from qmoe_plugin.convert.passes import Passes
 from qmoe_plugin.convert.plan import Options, plan
 from qmoe_plugin.convert.sensitivity import measure_losses
 from qmoe_plugin.evaluate.quality import compare
@@ -85,11 +87,18 @@ def test_a_budget_gives_fewer_bits_to_the_experts_that_matter_less(source, out, 
     for name in (name for name in tensors if ".experts.1.down_proj" in name):
         tensors[name] *= 0.01
     save_file(tensors, source / "model.safetensors")
-    convert(source, out, options=Options("compressed-tensors"), bits=5, tokens=512)
+    (tmp_path / "pins.yaml").write_text("default: int4-g64-zp\nembeddings: float")
+    convert(source, out, tmp_path / "pins.yaml", bits=5, tokens=512)
     bits = {name: weight.scheme.bits for name, weight in matrices_in(out).items() if ".experts." in name}
     idle, others = ({bits[x] for x in bits if (".experts.1." in x) == wanted} for wanted in (True, False))
     assert max(idle) < min(others)
     assert relative_error(logits_of(out), logits_of(source)) < 0.15
+
+
+@pytest.mark.parametrize(("family", "is_float"), [("granitemoe", False), ("llama", True)])
+def test_only_a_budget_of_single_experts_chooses_the_embedding(family, is_float, tiny, out):
+    convert(tiny(family), out, options=Options("compressed-tensors"), bits=8, tokens=64)
+    assert matrices_in(out)["model.embed_tokens"].scheme.is_float == is_float
 
 
 def test_a_budget_measures_a_source_that_is_quantized_already(source, out, tmp_path):
@@ -177,6 +186,12 @@ def test_other_families_write_their_own_text(family, tiny, out, tmp_path):
     convert(source, out, "int8-g32", calibration="self", tokens=24)
     assert "24 tokens of its own text" in (out / "README.md").read_text()
     assert relative_error(logits_of(out), logits_of(source)) < 0.05
+
+
+def test_a_fifth_of_a_models_own_text_is_the_built_in_one(source, tmp_path):
+    ids = Passes(open_checkpoint(source), torch.device("cpu"), tmp_path, None).own_text(10 * 128)
+    text = AutoTokenizer.from_pretrained(source).decode(ids[8:].flatten())
+    assert ids.shape == (10, 128) and CALIBRATION_SAMPLE.read_text("utf-8").startswith(text)
 
 
 @pytest.mark.parametrize("format", ["mlx", "compressed-tensors"])
