@@ -20,7 +20,7 @@ from qmoe_plugin.evaluate.streamed import StreamedModel
 from qmoe_plugin.loading.recipe import SHIPPED
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-BUDGETS = [f"--size {size}MB --calibrate self" for size in (504, 620, 752)]
+BUDGETS = [f"--size {size}MB --calibrate self --format compressed-tensors" for size in (504, 625, 757)]
 RECIPES = [f"--recipe {name}" for name in ("int4-g64", *SHIPPED)]
 
 PEER = {"IQ2_KL": (504, 0.517), "IQ3_K": (620, 0.186), "IQ4_KS": (752, 0.055), "Q4_K_S": (790, 0.054)}

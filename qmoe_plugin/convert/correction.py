@@ -24,7 +24,7 @@ from qmoe_plugin.convert.float_stream import FloatStream
 from qmoe_plugin.evaluate.streamed import Inputs, Use
 
 LEAST_TOKENS = 16384
-"""With fewer, the regression gains too little for its time."""
+"""The regression needs much text, and doubles the time. The built-in text is shorter."""
 
 _PRIOR_TOKENS = 15
 """For each input that a token uses, the tokens' worth of belief that the matrix needs no change."""
@@ -33,6 +33,8 @@ _USUAL_MISS = 1.5
 """In medians. A larger one comes from a router's other choice or from an attention sink, and counts less."""
 
 _USUAL_INPUTS = 0.9
+"""The share of rows that count fully. The larger ones are brought down to their size."""
+
 _DAMPING = 0.01
 _LARGEST_CHANGE = 0.5
 """As a share of the matrix's norm. Inputs that this text left small may be large in another."""
@@ -41,6 +43,8 @@ _TOKENS_FOR_A_HEAD = 4096
 
 
 class CorrectingCalibration(Calibration):
+    """While its `FloatStream` is in float, every matrix but the head keeps the source's values."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,

@@ -55,6 +55,7 @@ def convert(
 
 
 def run(request: Request, progress: Progress | None = None) -> Converted:
+    """As `convert`."""
     checked, options, out = check(request), request.options, request.destination
     tokens, shard_bytes = request.tokens, request.shard_bytes
     checkpoint, chosen, writer = checked.checkpoint, checked.recipe, checked.writer
@@ -101,7 +102,7 @@ def run(request: Request, progress: Progress | None = None) -> Converted:
 
 def _method(options: Options, calibration_tokens: int, data: Data) -> str:
     if calibration_tokens:
-        return f"calibrated on {calibration_tokens:,} tokens{' of its own text' * data.own}"
+        return f"calibrated on {calibration_tokens:,} tokens{' from `--calibrate self`' * data.own}"
     return "without calibration" if options.search else PLAIN_ROUNDING
 
 

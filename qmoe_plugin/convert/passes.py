@@ -28,6 +28,8 @@ from qmoe_plugin.evaluate.text import CALIBRATION_SAMPLE, has_tokenizer, read_wi
 from qmoe_plugin.loading.recipe import Recipe
 
 _BUILT_IN_PART = 5
+"""Of this many windows of a model's own text, at most one is from the built-in text."""
+
 _TRIAL_TOKENS = 4096
 _MEASURED_TOKENS = 8192
 _TOKENS_AT_A_TIME = 2048

@@ -184,7 +184,7 @@ def test_a_models_own_text_is_drawn_from_its_distribution(source, tmp_path):
 def test_other_families_write_their_own_text(family, tiny, out, tmp_path):
     save_tokenizer(source := shutil.copytree(tiny(family), tmp_path / "source"))
     convert(source, out, "int8-g32", calibration="self", tokens=24)
-    assert "24 tokens of its own text" in (out / "README.md").read_text()
+    assert "24 tokens from `--calibrate self`" in (out / "README.md").read_text()
     assert relative_error(logits_of(out), logits_of(source)) < 0.05
 
 
