@@ -1,6 +1,6 @@
 """`QuantExperts`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 import torch
@@ -185,7 +185,7 @@ class QuantExperts(nn.Module):
 
         `adapters` has one for each bank.
         """
-        held = children_of(self, "banks")
+        held: Collection[ExpertBank] = children_of(self, "banks")
         if adapters is None and len(held) > 1:
             banks = [Bank(*bank.weights, bank.gate_up_bias, bank.down_bias, bank.slots) for bank in held]
             biases = [bias for bank in banks for bias in (bank.gate_up_bias, bank.down_bias)]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from qmoe_kernels import QmoeError
 from qmoe_layers import QuantExperts, QuantLinear
 
 
@@ -46,3 +47,10 @@ def test_vmap_reaches_the_op():
     layer, [x] = linear()
     with pytest.raises(RuntimeError, match="qmoe::matmul"):
         torch.vmap(layer)(x)
+
+
+def test_a_bias_that_was_replaced_by_a_misshapen_one_is_refused():
+    layer, inputs = experts()
+    layer.banks[0].down_bias = torch.nn.Parameter(torch.zeros(2, 64), requires_grad=False)
+    with pytest.raises(QmoeError, match=r"expected down_bias of shape \[4, 64\]"):
+        layer(*inputs)

@@ -129,7 +129,7 @@ def _kernel(
         if a_scales is None:
             codes, scales, _ = backend.quantize_activations(a.flatten(0, 1), scheme, None)
             assert scales is not None
-            left = Coded(codes.view(a.shape), scales.view(*a.shape[:2], -1))
+            left = Coded(*(part.contiguous().view(*a.shape[:2], -1) for part in (codes, scales)))
         schemes = scheme, FP8_BLOCK if scheme is FP8_GROUP else scheme
         return backend.coded_matmul(left, Coded(b, b_scales), schemes, width, options)
 

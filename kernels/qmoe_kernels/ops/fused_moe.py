@@ -68,6 +68,8 @@ def run_bank(
 ) -> Tensor:
     """`fused_moe`, for weights that have passed `check_experts`."""
     segments, down, gate_up_bias, down_bias, _ = bank
+    if gate_up_bias is not None or down_bias is not None:  # A layer's biases can be replaced at any time.
+        check_experts(segments, down, gate_up_bias, down_bias, activation)
     check_routing(x, top_k_index, top_k_weights, down)
     experts, hidden, _ = down.shape
     differentiable = needs_gradient(x, top_k_weights, gate_up_bias, down_bias)
