@@ -124,12 +124,13 @@ class _CopiedLayers:
         self._files: Iterator[Path] = (folder / str(number) for number in itertools.count())
 
     def _mapped(self, layer: Module, weights: int) -> Module:
-        for buffer in layer.buffers():
+        for name, buffer in list(layer.named_buffers()):
             if buffer.is_cpu and buffer.numel():
                 file = next(self._files)
                 file.write_bytes(buffer.reshape(-1).view(torch.uint8).numpy().data)
                 mapped = torch.from_file(str(file), shared=True, size=buffer.numel(), dtype=buffer.dtype)
-                buffer.data = mapped.view(buffer.shape)
+                owner, _, attribute = name.rpartition(".")
+                setattr(layer.get_submodule(owner), attribute, mapped.view(buffer.shape))
         self._advance(weights)
         return_freed_memory()
         return layer

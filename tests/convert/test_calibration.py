@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 from qmoe_kernels import QmoeError, quantize
+from qmoe_kernels.cpu import pages
 from qmoe_plugin.checkpoint import open_checkpoint
 from qmoe_plugin.convert.budget import allocate
 from qmoe_plugin.convert.job import convert
@@ -186,6 +188,19 @@ def test_other_families_write_their_own_text(family, tiny, out, tmp_path):
     convert(source, out, "int8-g32", calibration="self", tokens=24)
     assert "24 tokens from `--calibrate self`" in (out / "README.md").read_text()
     assert relative_error(logits_of(out), logits_of(source)) < 0.05
+
+
+def test_the_copy_that_writes_keeps_no_packed_weight_in_memory(source, tmp_path, monkeypatch):
+    allocated, allocate = [], pages.allocate
+
+    def watched(nbytes):
+        allocated.append(weakref.ref((memory := allocate(nbytes)).untyped_storage()))
+        return memory
+
+    monkeypatch.setattr(pages, "allocate", watched)
+    author = Author(open_checkpoint(source), torch.device("cpu"), tmp_path, int)
+    assert allocated and not any(storage() is not None for storage in allocated)
+    assert author.write(range(1), 4, int).shape == (1, 4)
 
 
 def test_a_fifth_of_a_models_own_text_is_the_built_in_one(source, tmp_path):
