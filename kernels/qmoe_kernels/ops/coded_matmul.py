@@ -1,11 +1,13 @@
 """`batched_matmul` and `block_scaled_matmul`: both operands are quantized. They have no gradients."""
 
+from collections.abc import Callable
 from typing import Unpack
 
 import torch
 from torch import Tensor
 
 from qmoe_kernels.backends import default_backend
+from qmoe_kernels.compat import is_unobserved
 from qmoe_kernels.errors import QmoeError
 from qmoe_kernels.ops.checks import check_tensor
 from qmoe_kernels.ops.library import define
@@ -43,7 +45,9 @@ def batched_matmul(
         left, dtype = Coded(a.detach() if a.requires_grad else a, None), a.dtype
     else:
         left, dtype = _fp8_operand("a", a, FP8_GROUP), torch.bfloat16
-    return call_with(_coded_matmul, (*left, right.codes, right.scales, _FP8_GROUP_NAME), settings, dtype)
+    return call_with(
+        _op_for(left.codes), (*left, right.codes, right.scales, _FP8_GROUP_NAME), settings, dtype
+    )
 
 
 def _fp8_operand(name: str, operand: QuantizedTensor, scheme: Scheme) -> Coded:
@@ -90,7 +94,7 @@ def block_scaled_matmul(
         tensor_scale = tensor_scale.float()
     elif tensor_scale is not None:
         tensor_scale = torch.full((rows,), tensor_scale, dtype=torch.float32, device=b.device)
-    return call_with(_coded_matmul, (*left, tensor_scale, *right, name), settings, torch.bfloat16)
+    return call_with(_op_for(a), (*left, tensor_scale, *right, name), settings, torch.bfloat16)
 
 
 def _block_operand(
@@ -108,6 +112,11 @@ def _block_operand(
 
 def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype is torch.uint8 else tensor.view(torch.uint8)
+
+
+def _op_for(a: Tensor) -> Callable[..., Tensor]:
+    """On the CPU, the op around a small product costs a tenth of its time."""
+    return _kernel if is_unobserved(a) and a.is_cpu else _coded_matmul
 
 
 def _kernel(

@@ -44,8 +44,11 @@ def matmul(
     if w.columns is not None:
         x = F.pad(x, (0, 1))[..., w.columns]
     differentiable = needs_gradient(x, bias)
-    if transpose and not (settings or differentiable) and (backend := plain_backend(w, x)):
-        return (backend.project_coarsely if coarse else backend.project)(x, w, bias)
+    if not (settings or differentiable) and (backend := plain_backend(w, x)):
+        if transpose:
+            return (backend.project_coarsely if coarse else backend.project)(x, w, bias)
+        if bias is None:
+            return backend.project_back(x, w)
     flat = x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
     arguments = flat, w.operands, w.key, bias, not transpose
     if settings or differentiable:

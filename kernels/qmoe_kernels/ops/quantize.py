@@ -11,7 +11,7 @@ from qmoe_kernels.ops.checks import check_float_dtype, check_tensor
 from qmoe_kernels.ops.embedding import restore_columns
 from qmoe_kernels.ops.library import define
 from qmoe_kernels.packed import PackedWeight, Weight, WeightSpec, as_packed
-from qmoe_kernels.protocol.backend import get_backend
+from qmoe_kernels.protocol.backend import get_backend, plain_backend
 from qmoe_kernels.protocol.operands import FP8_GROUP, INPUT_SCHEMES, Coded, has_tiled_scales
 from qmoe_kernels.quantizers.driver import check_finite
 from qmoe_kernels.scale_layout import tiled_shape
@@ -109,6 +109,8 @@ def dequantize(w: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
     """The real weight, from its packed form."""
     w = as_packed(w)
     check_float_dtype("dequantize", dtype)
+    if not w.spec.scheme.is_float and (backend := plain_backend(w, w.operands[0])) and w.columns is None:
+        return backend.dequantize(w, dtype)
     return restore_columns(_dequantize(w.operands, w.key, dtype), w)
 
 

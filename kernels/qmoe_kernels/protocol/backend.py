@@ -43,7 +43,8 @@ class Backend(ABC):
     takes_plain_calls = False
     """Whether the commonest calls may skip torch's dispatcher.
 
-    `project` must then take any leading axes, and `fused_banks` whatever `fused_moe` does.
+    `project`, `project_back` and `dequantize` must then take any leading axes, and `fused_banks` whatever
+    `fused_moe` does.
     """
 
     @abstractmethod
