@@ -42,10 +42,10 @@ def plot(found: Mapping[str, Point], path: Path) -> None:
     axes.semilogy(*zip(*(found[x] for x in BUDGETS), strict=True), "o-", label="qmoe --size --calibrate self")
     axes.semilogy(*zip(*(found[x] for x in RECIPES), strict=True), "^", label="qmoe --recipe")
     for name, point in (PEER | {options.split()[1]: found[options] for options in RECIPES}).items():
-        offset = (0, -13) if name in PEER else (0, 6)
-        axes.annotate(name, point, xytext=offset, textcoords="offset points", ha="center", fontsize=8)
+        offset = (-30, -12) if name == "IQ4_KS" else (7, -4)
+        axes.annotate(name, point, xytext=offset, textcoords="offset points", fontsize=8)
     axes.set(xlabel="MB", ylabel="KL divergence from float32", title="Granite 3.1 1B-A400M")
-    axes.margins(x=0.14, y=0.1)
+    axes.margins(x=0.22, y=0.1)
     axes.grid(which="both", alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=110)

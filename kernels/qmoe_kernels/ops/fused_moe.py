@@ -74,9 +74,9 @@ def run_bank(
     experts, hidden, _ = down.shape
     differentiable = needs_gradient(x, top_k_weights, gate_up_bias, down_bias)
     if (fusable := is_fusable(segments, down)) and not differentiable and adapter is None:
-        if top_k_index.numel() and (backend := plain_backend(down, x)):
-            settings = experts, activation, weight_on_input
-            return backend.fused_banks(x, [bank], top_k_index, top_k_weights, *settings)
+        if (backend := plain_backend(down, x)) and top_k_index.numel():
+            layer = Experts(segments[0], down, experts, gate_up_bias, down_bias, activation, weight_on_input)
+            return backend.fused_moe(x, layer, top_k_index, top_k_weights)
         return _fused_moe(
             *(x, top_k_index, top_k_weights, segments[0].operands, segments[0].key, down.operands, down.key),
             *(max(layer_experts or 0, experts), gate_up_bias, down_bias, weight_on_input),

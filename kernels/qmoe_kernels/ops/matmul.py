@@ -45,10 +45,9 @@ def matmul(
         x = F.pad(x, (0, 1))[..., w.columns]
     differentiable = needs_gradient(x, bias)
     if not (settings or differentiable) and (backend := plain_backend(w, x)):
-        if transpose:
-            return (backend.project_coarsely if coarse else backend.project)(x, w, bias)
-        if bias is None:
-            return backend.project_back(x, w)
+        if coarse and transpose:
+            return backend.project_coarsely(x, w, bias)
+        return backend.matmul(x, w, bias, DEFAULTS, not transpose)
     flat = x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
     arguments = flat, w.operands, w.key, bias, not transpose
     if settings or differentiable:

@@ -43,8 +43,7 @@ class Backend(ABC):
     takes_plain_calls = False
     """Whether the commonest calls may skip torch's dispatcher.
 
-    `project`, `project_back` and `dequantize` must then take any leading axes, and `fused_banks` whatever
-    `fused_moe` does.
+    `matmul`, `project_coarsely` and `dequantize` must then take any leading axes.
     """
 
     @abstractmethod
