@@ -26,11 +26,18 @@ void score(const T* logits, int64_t experts, bool sigmoid, float* scores) {
   for (int64_t i = 0; i < experts; i += kLanes) store(scores + i, load(scores + i) / reduce_sum(total));
 }
 
-// The index of the first greatest merit, which is then struck out.
+// The index of the first greatest merit, which is then struck out. Padding must be -inf.
 int64_t take_best(float* merits, int64_t count) {
-  float* best = std::max_element(merits, merits + count);
-  *best = -kInfinity;
-  return best - merits;
+  f32v greatest = splat(-kInfinity);
+  i32v places{}, lanes;
+  QMOE_UNROLL (i, kLanes) lanes[i] = i;
+  for (int32_t i = 0; i < count; i += kLanes) {
+    places = load(merits + i) > greatest ? lanes + i : places;
+    greatest = max(load(merits + i), greatest);
+  }
+  const int64_t best = -reduce_max(greatest == reduce_max(greatest) ? -places : -int32_t(count) + i32v{});
+  merits[best] = -kInfinity;
+  return best;
 }
 
 // Strikes out all but the best groups. A group's merit is its best expert's, or the sum of its two best.
@@ -44,6 +51,7 @@ void keep_best_groups(float* merits, int64_t groups, int64_t size, int64_t kept,
     }
     ranking[group] = std::max(kLowest, by_two ? first + second : first);
   }
+  std::fill(ranking + groups, ranking + round_up(groups, kLanes), -kInfinity);
   for (int64_t i = 0; i < kept; ++i) take_best(ranking, groups);
   for (int64_t group = 0; group < groups; ++group)
     if (ranking[group] != -kInfinity) std::fill_n(merits + group * size, size, -kInfinity);
@@ -67,6 +75,7 @@ QMOE_EXPORT int qmoe_route(DType dtype, const void* logits, const float* bias, f
       });
       // NaN, as in a padding row, counts as the lowest merit, so that the ids stay distinct.
       for (int64_t i = 0; i < experts; ++i) merits[i] = std::max(kLowest, scores[i] + (bias ? bias[i] : 0));
+      std::fill(merits + experts, merits + padded, -kInfinity);
       if (top_groups < groups)
         keep_best_groups(merits, groups, experts / groups, top_groups, bias, merits + padded);
       float total = 0;
