@@ -1,7 +1,7 @@
 """`batched_matmul` and `block_scaled_matmul`: both operands are quantized. They have no gradients."""
 
 from collections.abc import Callable
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -143,15 +143,8 @@ def _kernel(
         return backend.coded_matmul(left, Coded(b, b_scales), schemes, width, options)
 
 
-def _fake(
-    a: Tensor,
-    a_scales: Tensor | None,
-    row_scale: Tensor | None,
-    b: Tensor,
-    b_scales: Tensor,
-    name: str,
-    call: str,
-) -> Tensor:
+def _fake(a: Tensor, *rest: Any) -> Tensor:
+    *_, b, _, _, call = rest
     return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=read_call(call)[0].dtype)
 
 

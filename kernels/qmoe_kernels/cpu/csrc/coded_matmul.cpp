@@ -42,13 +42,14 @@ constexpr auto kE4M3 = [] {
 }();
 constexpr float kE2M1[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
 
-void decode_row(const Coded& a, int64_t matrix, int64_t row, float* out) {
+// Float32 scales, which alone can round a value, are applied only if `whole`.
+void decode_row(const Coded& a, int64_t matrix, int64_t row, float* out, bool whole = true) {
   const Format& format = a.format;
   const auto* codes = reinterpret_cast<const uint8_t*>(a.codes_at(matrix, row));
   for (int64_t span = 0; span < a.across; ++span) {
     const char* at = a.scale_at(matrix, row, span);
     const uint32_t code = uint8_t(*at);
-    const float scale = format.scale == ScaleType::F32    ? read<float>(at)
+    const float scale = format.scale == ScaleType::F32    ? (whole ? read<float>(at) : 1)
                         : format.scale == ScaleType::E4M3 ? kE4M3[code]
                         : code == 255                     ? NAN
                                       : std::bit_cast<float>(std::max(code << 23, 1u << 22));
@@ -89,19 +90,23 @@ const char* pack_band(const Coded& b, int64_t matrix, int64_t row, char* band) {
                                                                                           : nullptr;
 }
 
-// Multiplies one decoded row by rows of E4M3 codes, two to a lane. So it keeps the even and the odd inputs of
-// each `kStep` apart.
+// Multiplies one decoded row by rows of E4M3 codes, two to a lane. So unless the CPU multiplies pairs of
+// bfloat16, it keeps the even and the odd inputs of each `kStep` apart.
 class RowTimesFp8 {
  public:
   static int64_t scratch_floats(const Format& format) { return 2 * round_up(format.columns, kMaxSpan); }
 
   RowTimesFp8(const Coded& a, const Coded& b, int64_t matrix, float* scratch)
-      : b_(b), matrix_(matrix), inputs_(scratch), scales_(scratch + scratch_floats(b.format) / 2) {
+      : a_(a), b_(b), matrix_(matrix), inputs_(scratch), scales_(scratch + scratch_floats(b.format) / 2) {
     const int64_t padded = scales_ - inputs_;
     std::fill(scales_ + b.format.columns, scales_ + padded, 0.f);
-    decode_row(a, matrix, 0, scales_);
+    decode_row(a, matrix, 0, scales_, false);
+#if defined(QMOE_BF16)
+    store_as(DType::BF16, inputs_, 0, scales_, padded);
+#else
     for (int64_t k = 0; k < padded; ++k)
       inputs_[k / kStep * kStep + k % 2 * kLanes + k % kStep / 2] = scales_[k];
+#endif
   }
 
   // Rows are taken in order.
@@ -115,13 +120,10 @@ class RowTimesFp8 {
     const auto add = [&](u16v pairs, int64_t at) QMOE_LAMBDA {
       const u8v sizes = u8v(pairs) | 0x80;
       largest = sizes > largest ? sizes : largest;
-      const u16v even = u16v(i16v(pairs << 8) >> 1) & kE4M3InF16, odd = u16v(i16v(pairs) >> 1) & kE4M3InF16;
-      unroll<2>([&](auto half) QMOE_LAMBDA {
-        const float* x = inputs_ + at + half * kStep;
-        const f32v sum =
-            fma(from_f16(half_of<half>(odd)), load(x + kLanes), from_f16(half_of<half>(even)) * load(x));
-        totals[half] = fma(sum, splat(scales_[(at + half * kStep) >> span_shift]), totals[half]);
-      });
+      f32v sums[2];
+      multiply(pairs, at, sums);
+      QMOE_UNROLL (half, 2)
+        totals[half] = fma(sums[half], splat(scales_[(at + half * kStep) >> span_shift]), totals[half]);
     };
     for (int64_t at = 0; at < whole; at += kRun) {
       __builtin_prefetch(codes + at + kPrefetchBytes);
@@ -141,9 +143,25 @@ class RowTimesFp8 {
  private:
   static constexpr int kStep = 2 * kLanes, kRun = 2 * kStep;
 
-  template <int Half>
-  static QMOE_INLINE u16h half_of(u16v v) {
-    return read<std::array<u16h, 2>>(&v)[Half];
+  // The products of each half of a run, whose codes are `pairs`.
+  QMOE_INLINE void multiply(u16v pairs, int64_t at, f32v (&sums)[2]) const {
+#if defined(QMOE_BF16)
+    Decoder<Bfloat16Sums, Element::E4M3, 8> decoder;
+    QMOE_UNROLL (half, 2) {
+      Bfloat16Sums sum;
+      sum.start(0);
+      sum.add(decoder.decode(reinterpret_cast<const char*>(&pairs), half, 0),
+              read<i32v>(inputs_ + at / 2 + half * kLanes));
+      sums[half] = sum.total();
+    }
+#else
+    const u16v even = u16v(i16v(pairs << 8) >> 1) & kE4M3InF16, odd = u16v(i16v(pairs) >> 1) & kE4M3InF16;
+    unroll<2>([&](auto half) QMOE_LAMBDA {
+      const auto half_of = [=](u16v v) QMOE_LAMBDA { return from_f16(read<std::array<u16h, 2> >(&v)[half]); };
+      const float* x = inputs_ + at + half * kStep;
+      sums[half] = fma(half_of(odd), load(x + kLanes), half_of(even) * load(x));
+    });
+#endif
   }
 
   // In the 5D layout a row's scales come in fours. Those past its end multiply zeros, and must be finite.
@@ -152,7 +170,8 @@ class RowTimesFp8 {
     const char* from = b_.scale_at(matrix_, row, 0);
     if (b_.format.scale == ScaleType::F32) {
       decoded_until_ = round_up(row + 1, b_.block_n);
-      std::memcpy(scales_, from, 4 * b_.across);
+      for (int64_t span = 0; span < b_.across; ++span)
+        scales_[span] = read<float>(from + 4 * span) * read<float>(a_.scale_at(matrix_, 0, span));
       return;
     }
     for (int64_t span = 0; span < b_.across; span += 4, from += 512) {
@@ -163,7 +182,7 @@ class RowTimesFp8 {
     if (b_.across % 4) std::fill(scales_ + b_.across, scales_ + round_up(b_.across, 4), 0.f);
   }
 
-  const Coded& b_;
+  const Coded &a_, &b_;
   const int64_t matrix_;
   float *const inputs_, *const scales_;
   int64_t decoded_until_ = 0;
