@@ -81,8 +81,8 @@ def _bound(weight: QuantizedTensor, name: str) -> float:
     if scheme.scale_code is ScaleCode.E4M3:
         bound *= E4M3_MAX
     elif weight.scale is not None:
-        largest = weight.scale.max() if scheme.scale_code is ScaleCode.E8M0 else weight.scale
-        bound *= _peak(decode_scales(largest, scheme.scale_code), name)
+        is_coded = scheme.scale_code is ScaleCode.E8M0
+        bound *= _peak(decode_scales(weight.scale.max(), ScaleCode.E8M0) if is_coded else weight.scale, name)
     if weight.offset is not None:
         bound += _peak(weight.offset, name)
     return bound if weight.row_scale is None else bound * _peak(weight.row_scale, name)

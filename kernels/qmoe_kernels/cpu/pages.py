@@ -6,9 +6,10 @@ import mmap
 import torch
 from torch import Tensor
 
-from qmoe_kernels.cpu import numa
+from qmoe_kernels.cpu import library, numa
 
 _HUGE_PAGE = 2 << 20
+_touch = library.function("qmoe_touch", "pi")
 
 
 def allocate(nbytes: int) -> Tensor:
@@ -24,4 +25,11 @@ def allocate(nbytes: int) -> Tensor:
         mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
     memory = torch.frombuffer(mapping, dtype=torch.uint8, offset=start, count=nbytes)
     numa.spread(memory)
+    return memory
+
+
+def allocate_now(nbytes: int) -> Tensor:
+    """The same, for bytes that will be filled a little at a time. All threads fault the pages in."""
+    memory = allocate(nbytes)
+    _touch(memory.data_ptr(), nbytes)
     return memory

@@ -24,7 +24,7 @@ class PackedStack:
         shape = layout.packed_shape(spec)
         others = [x.new_empty(count, *x.shape) for x in _others(first)]
         self.packed = PackedWeight(
-            spec, spec.encode(), [pages.allocate(math.prod(shape)).view(shape), *others], spec.shape
+            spec, spec.encode(), [pages.allocate_now(math.prod(shape)).view(shape), *others], spec.shape
         )
 
     def takes(self, matrix: QuantizedTensor) -> bool:
