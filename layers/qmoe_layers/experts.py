@@ -17,7 +17,7 @@ from qmoe_kernels import (
 from qmoe_kernels.compat import children_of
 from qmoe_kernels.ops.adapter import Adapter, Factors
 from qmoe_kernels.ops.fused_banks import can_fuse, fused_banks
-from qmoe_kernels.ops.fused_moe import check_experts, run_bank
+from qmoe_kernels.ops.fused_moe import check_biases, check_experts, run_bank
 from qmoe_kernels.ops.settings import needs_gradient
 from qmoe_kernels.protocol.operands import Bank
 from qmoe_kernels.selfcheck import MoeTrial, Trial
@@ -130,7 +130,9 @@ class QuantExperts(nn.Module):
         self.banks: Sequence[ExpertBank] = nn.ModuleList(banks)  # type: ignore[assignment]
         self.num_experts, self.activation, self.weight_on_input = num_experts, activation, weight_on_input
         for bank in banks:
-            check_experts(*bank.weights, bank.gate_up_bias, bank.down_bias, activation)
+            gate_up, down = bank.weights
+            check_experts(gate_up, down, activation)
+            check_biases(down, bank.gate_up_bias, bank.down_bias, activation)
             bank.place_in(num_experts)
 
     @classmethod

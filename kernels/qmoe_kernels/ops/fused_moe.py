@@ -51,7 +51,7 @@ def fused_moe(
         for part in ([gate_up] if isinstance(gate_up, (PackedWeight, QuantizedTensor, Tensor)) else gate_up)
     ]
     down = as_packed(down)
-    check_experts(segments, down, gate_up_bias, down_bias, activation)
+    check_experts(segments, down, activation)
     bank = Bank(segments, down, gate_up_bias, down_bias)
     return run_bank(x, bank, top_k_index, top_k_weights, activation, weight_on_input, layer_experts, adapter)
 
@@ -69,7 +69,7 @@ def run_bank(
     """`fused_moe`, for weights that have passed `check_experts`."""
     segments, down, gate_up_bias, down_bias, _ = bank
     if gate_up_bias is not None or down_bias is not None:  # A layer's biases can be replaced at any time.
-        check_experts(segments, down, gate_up_bias, down_bias, activation)
+        check_biases(down, gate_up_bias, down_bias, activation)
     check_routing(x, top_k_index, top_k_weights, down)
     experts, hidden, _ = down.shape
     differentiable = needs_gradient(x, top_k_weights, gate_up_bias, down_bias)
@@ -122,14 +122,8 @@ def is_fusable(gate_up: Sequence[PackedWeight], down: PackedWeight) -> bool:
     return plain and down.shape[2] > 0 and gate_up[0].spec.backend == down.spec.backend
 
 
-def check_experts(
-    gate_up: Sequence[PackedWeight],
-    down: PackedWeight,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: Activation,
-) -> None:
-    """Refuses weights and biases that do not make a layer."""
+def check_experts(gate_up: Sequence[PackedWeight], down: PackedWeight, activation: Activation) -> None:
+    """Refuses weights that do not make a layer."""
     check_weight("down", down, "EHI")
     (experts, hidden, intermediate), device, rows = down.shape, down.device, 0
     shape = experts, intermediate * (2 if activation.gated else 1), hidden
@@ -143,7 +137,13 @@ def check_experts(
         raise QmoeError(
             f"down of shape {list(down.shape)} needs gate_up of shape {list(shape)}, found {found}"
         )
-    check_tensor("gate_up_bias", gate_up_bias, shape[:2], device)
+
+
+def check_biases(
+    down: PackedWeight, gate_up_bias: Tensor | None, down_bias: Tensor | None, activation: Activation
+) -> None:
+    (experts, hidden, intermediate), device = down.shape, down.device
+    check_tensor("gate_up_bias", gate_up_bias, (experts, intermediate * (1 + activation.gated)), device)
     check_tensor("down_bias", down_bias, (experts, hidden), device)
 
 
