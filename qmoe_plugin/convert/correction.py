@@ -7,17 +7,16 @@ ridge regression of that gap on its inputs. Experts take turns, each on what the
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from qmoe_plugin.checkpoint import Checkpoint, StoredWeight
+from qmoe_plugin.checkpoint import StoredWeight
 from qmoe_plugin.checkpoint.roles import Role, role_of
 from qmoe_plugin.checkpoint.stored import values_of
-from qmoe_plugin.checkpoint.writers.base import Writer
 from qmoe_plugin.convert.arithmetic import cross_sum, outer_sum, product
 from qmoe_plugin.convert.calibrate import Calibration
 from qmoe_plugin.convert.float_stream import FloatStream
@@ -45,20 +44,10 @@ _TOKENS_FOR_A_HEAD = 4096
 class CorrectingCalibration(Calibration):
     """While its `FloatStream` is in float, every matrix but the head keeps the source's values."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        writer: Writer,
-        length: int,
-        device: torch.device,
-        advance: Callable[[int], object],
-    ) -> None:
-        super().__init__(checkpoint, writer, length, device, advance)
-        self._float = FloatStream(self.layers)
-
     @torch.no_grad()
     def run(self, ids: Tensor) -> None:
         """An embedding that is also the head is rounded first, so that its errors are made up for too."""
+        self._float = FloatStream(self.layers)
         if len({weight.name for weight in self.placement.weights.values()}) < len(self.placement.weights):
             with self._float.in_float():
                 self.logits(ids[:: math.ceil(ids.numel() / _TOKENS_FOR_A_HEAD)])
