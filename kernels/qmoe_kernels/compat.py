@@ -26,6 +26,7 @@ _SAVE_HOOKS = ("_state_dict_pre_hooks", "_state_dict_hooks")
 _LOAD_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
 assert_on_device, idle_gpu = torch._assert_async, torch.cuda._sleep
+SOFTMAX = torch.ops.aten._softmax.default
 TO_COPY, UNSAFE_VIEW = torch.ops.aten._to_copy, torch.ops.aten._unsafe_view.default
 
 

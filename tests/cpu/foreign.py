@@ -90,8 +90,8 @@ class Remote:
         floats = [value for letter, value in typed if letter == "f"]
         buffers = [
             name.encode() + b"\0",
-            struct.pack(f"{len(words)}q", *(value for _, value in words)).ljust(32 * 8, b"\0"),
-            struct.pack(f"{len(floats)}f", *floats).ljust(8 * 4, b"\0"),
+            struct.pack(f"{len(words)}q", *(value for _, value in words)).ljust(20 * 8, b"\0"),
+            struct.pack(f"{len(floats)}f", *floats).ljust(4, b"\0"),
         ]
         pending = [(1, 8 * place, value) for place, (letter, value) in enumerate(words) if letter == "p"]
         numbers, pointers = {}, []

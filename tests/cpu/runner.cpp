@@ -22,13 +22,12 @@ void write_bytes(const void* data, int64_t size) {
   if (size) std::fwrite(data, 1, size, stdout);
 }
 
-// Integers and floats travel in separate registers, so one signature can call every function.
-template <size_t... I, size_t... F>
-int call(void* function, const int64_t* integers, const float* floats, std::index_sequence<I...>,
-         std::index_sequence<F...>) {
-  using Function = int (*)(decltype(F, 0.f)..., decltype(I, int64_t{})...);
-  return reinterpret_cast<Function>(function)(floats[F]..., integers[I]...);
-}
+// Calls go through `qmoe_repeat`, which can make any of them, and is so tested with each.
+struct Recorded {
+  void* function;
+  int64_t words[20];
+  float number;
+};
 
 }  // namespace
 
@@ -39,9 +38,10 @@ int main(int, char** arguments) {
   void* library = dlopen(arguments[1], RTLD_NOW);
   if (!library) return std::fputs(dlerror(), stderr), 1;
   const auto error = reinterpret_cast<const char* (*)()>(dlsym(library, "qmoe_error"));
+  const auto repeat = reinterpret_cast<int (*)(const void*, int64_t)>(dlsym(library, "qmoe_repeat"));
   for (;;) {
     omp_set_num_threads(read_number());
-    // The function's name, its integers, its floats, then whatever those point to.
+    // The function's name, its integers, its float, then whatever those point to.
     std::vector<std::vector<char>> buffers(read_number());
     for (auto& buffer : buffers) {
       buffer = std::vector<char>(read_number());
@@ -52,9 +52,10 @@ int main(int, char** arguments) {
       const char* address = buffers[target].data() + read_number();
       std::memcpy(&buffers[holder][place], &address, sizeof address);
     }
-    const int failed = call(dlsym(library, buffers[0].data()), reinterpret_cast<int64_t*>(buffers[1].data()),
-                            reinterpret_cast<float*>(buffers[2].data()), std::make_index_sequence<32>{},
-                            std::make_index_sequence<8>{});
+    Recorded call{dlsym(library, buffers[0].data())};
+    std::memcpy(call.words, buffers[1].data(), sizeof call.words);
+    std::memcpy(&call.number, buffers[2].data(), sizeof call.number);
+    const int failed = repeat(&call, 1);
     write_bytes(error(), failed ? std::strlen(error()) : 0);
     for (const auto& buffer : buffers) write_bytes(buffer.data(), buffer.size());
     std::fflush(stdout);

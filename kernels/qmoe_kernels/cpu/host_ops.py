@@ -22,8 +22,10 @@ _latent_attention = function("qmoe_latent_attention", "pppppif")
 _rms_norm = function("qmoe_rms_norm", "ippppiif")
 _centered_rms_norm = function("qmoe_centered_rms_norm", "ippppiif")
 _gated_rms_norm = function("qmoe_gated_rms_norm", "ppppiiif")
+_row_means = function("qmoe_row_means", "piip")
 _rotate = function("qmoe_rotate", "ipiiiippiii")
 _route = function("qmoe_route", "ippppiiiiiiif")
+_truncate = function("qmoe_truncate", "piiipp")
 _sample = function("qmoe_sample", "ipiiipppp")
 
 
@@ -183,6 +185,14 @@ def rms_norm(
     return out
 
 
+def row_means(x: Tensor) -> Tensor:
+    """`x.mean(-1, keepdim=True)`, in float32."""
+    x = dense(x, torch.float32, x.shape)
+    out = x.new_empty(*x.shape[:-1], 1)
+    _row_means(x.data_ptr(), out.numel(), x.shape[-1], out.data_ptr())
+    return out
+
+
 def gated_rms_norm(
     x: Tensor, gate: Tensor, weight: Tensor, size: int, epsilon: float, gate_first: bool, silu: bool = True
 ) -> Tensor:
@@ -258,6 +268,16 @@ class Router:
             self.sigmoid, self.renormalize, self.scale,
         )  # fmt: skip
         return weights, ids
+
+
+def truncate(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
+    """Sets all but each row's top k to -inf, keeping ties, and then all but the top p of those."""
+    rows, vocabulary = logits.shape
+    if logits.dtype is not torch.float32 or logits.stride(1) != 1:
+        raise QmoeError("logits are truncated in place, so they must be float32 with adjacent values")
+    k = None if k is None else dense(k, torch.int32, (rows,))
+    p = None if p is None else dense(p, torch.float32, (rows,))
+    _truncate(logits.data_ptr(), rows, logits.stride(0), vocabulary, address(k), address(p))
 
 
 def sample(logits: Tensor, greedy: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:

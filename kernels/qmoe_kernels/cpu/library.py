@@ -80,7 +80,7 @@ def function(name: str, signature: str) -> Callable[..., None]:
 
     def call(*arguments: Any) -> None:
         if (record := recorder.get()) is not None:
-            record(_Call(name, signature, arguments))
+            record(Call(name, signature, arguments))
         _invoke(name, signature, arguments)
 
     return call
@@ -93,7 +93,9 @@ def _invoke(name: str, signature: str, arguments: tuple[Any, ...]) -> None:
 
 
 @dataclass(frozen=True)
-class _Call:
+class Call:
+    """One call of a C function, which can be repeated."""
+
     name: str
     signature: str
     arguments: tuple[Any, ...]
@@ -110,7 +112,7 @@ class _Recorded(ctypes.Structure):
     )
 
     @classmethod
-    def of(cls, call: _Call) -> "_Recorded":
+    def of(cls, call: Call) -> "_Recorded":
         given = list(zip(call.signature, call.arguments, strict=True))
         words = tuple(value or 0 for letter, value in given if letter != "f")
         address = ctypes.cast(cast(Any, _bind(call.name, call.signature)), ctypes.c_void_p)
@@ -120,10 +122,10 @@ class _Recorded(ctypes.Structure):
 def joined(steps: Iterable[Callable[[], object]]) -> list[Callable[[], object]]:
     """The same steps, with each run of recorded calls made into one. Those must be kept alive too."""
     fewer: list[Callable[[], object]] = []
-    for are_calls, run in itertools.groupby(steps, lambda step: isinstance(step, _Call)):
+    for are_calls, run in itertools.groupby(steps, lambda step: isinstance(step, Call)):
         if are_calls:
-            calls = [_Recorded.of(cast(_Call, step)) for step in run]
-            fewer.append(_Call("qmoe_repeat", "pi", ((_Recorded * len(calls))(*calls), len(calls))))
+            calls = [_Recorded.of(cast(Call, step)) for step in run]
+            fewer.append(Call("qmoe_repeat", "pi", ((_Recorded * len(calls))(*calls), len(calls))))
         else:
             fewer += run
     return fewer

@@ -25,25 +25,9 @@ def gumbel_sample_cpu(
 
 
 def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
-    """Masks float32 logits in place. As in vLLM, top-k keeps ties and top-p applies to what it kept."""
-    if k is None and p is None:
-        return logits
-    for i, row in enumerate(logits.numpy()):
-        if k is not None and (top_k := int(k[i])) < len(row):
-            row[row < np.partition(row, -top_k)[-top_k]] = -np.inf
-        if p is not None and (top_p := float(p[i])) < 1:
-            _keep_top_p(row, top_p)
+    if k is not None or p is not None:
+        host_ops.truncate(logits := logits.float(), k, p)
     return logits
-
-
-def _keep_top_p(row: np.ndarray, top_p: float) -> None:
-    weights = np.exp(row - row.max())
-    total = weights.sum(dtype=np.float64)
-    # Tokens below this weight sum to less than 1 - top_p, so only the others need sorting.
-    candidates = np.flatnonzero(weights >= (1 - top_p) * total / len(row))
-    candidates = candidates[np.argsort(-weights[candidates])]
-    kept = candidates[: np.searchsorted(weights[candidates].cumsum(dtype=np.float64), top_p * total) + 1]
-    _keep_only(row, kept)
 
 
 def _keep_only(row: np.ndarray, tokens: np.ndarray) -> None:
