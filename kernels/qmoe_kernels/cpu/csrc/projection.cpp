@@ -53,6 +53,12 @@ void Projection::sum(Place place, Place next, const char* const* rows, int count
     for (int n = 0; n < kPanel; n += kLanes) store(out[m] + n, load(out[m] + n) + load(out[count + m] + n));
 }
 
+float Projection::multiply_float_row(int64_t n, const char* row) const {
+  PanelRow sums;
+  multiply_floats(format, weights_ + n * format.columns * format.scale_bytes, 1, &row, 1, &sums);
+  return sums[0] * (row_scale_ ? row_scale_[n] : 1);
+}
+
 // Multiplies the groups that were not rounded, in float32.
 void Projection::add_unrounded(Place place, const char* const* rows, int count, PanelRow* out) const {
   constexpr int kVectors = kPanel / kLanes;

@@ -73,6 +73,9 @@ class Projection {
     }
   }
 
+  // One of those outputs, for row `n` of a single float matrix that has no bias.
+  float multiply_float_row(int64_t n, const char* row) const;
+
   const Format& format;
   const InputLayout inputs;
 
