@@ -22,7 +22,7 @@ import urllib.request
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
@@ -46,7 +46,7 @@ def random_tokens(count: int) -> list[int]:
 
 
 @contextmanager
-def server(model: str, quantization: str, threads: int, ranks: int = 1) -> Iterator[str]:
+def server(model: str, quantization: str, threads: int, ranks: int) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
@@ -206,7 +206,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--quantization", default="qmoe-int4-g64")
-    parser.add_argument("--ranks", type=int, default=1, help="tensor-parallel ones, which share the threads")
+    parser.add_argument(
+        "--ranks", type=int, help="also time so many tensor-parallel ones, sharing the threads"
+    )
     parser.add_argument("--prompts", type=int, nargs="+", default=[512, 8192], help="their lengths")
     parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="the same model, for the peers")
     parser.add_argument("--llama-cpp", type=Path, help="the folder of its programs")
@@ -218,10 +220,16 @@ def main() -> None:
     options = parser.parse_args()
     random.seed(0)
 
-    with server(options.model, options.quantization, options.threads, options.ranks) as url:
-        ours = partial(measure_server, url, options.prompts)
-        contenders = {options.quantization: ours, **dict(peers(options))}
-        measure_server(url, [SHORT_PROMPT])
+    with ExitStack() as servers:
+        contenders: dict[str, Callable[[], Rates]] = {}
+        for name, ranks in ((options.quantization, 1), (f"{options.ranks} ranks", options.ranks)):
+            if ranks:
+                url = servers.enter_context(
+                    server(options.model, options.quantization, options.threads, ranks)
+                )
+                measure_server(url, [SHORT_PROMPT])
+                contenders[name] = partial(measure_server, url, options.prompts)
+        contenders |= peers(options)
         samples: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in contenders}
         for _ in range(options.rounds):
             for name, measure in contenders.items():

@@ -11,6 +11,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from qmoe_plugin.vllm import compat
 from qmoe_plugin.vllm.board import INCOMPLETE, SCHEDULER, Board
+from qmoe_plugin.vllm.bursts import BurstScheduler, can_burst
 
 logger = init_logger("vllm.qmoe")
 
@@ -59,9 +60,14 @@ class GuardedAsyncScheduler(GuardedScheduler, AsyncScheduler):
     pass
 
 
+class GuardedBurstScheduler(GuardedScheduler, BurstScheduler):
+    pass
+
+
 def _build(vllm_config: Any, **options: Any) -> GuardedScheduler:
-    kind = GuardedAsyncScheduler if vllm_config.scheduler_config.async_scheduling else GuardedScheduler
-    return kind(vllm_config, **options)
+    if vllm_config.scheduler_config.async_scheduling:
+        return GuardedAsyncScheduler(vllm_config, **options)
+    return (GuardedBurstScheduler if can_burst(vllm_config) else GuardedScheduler)(vllm_config, **options)
 
 
 def __getattr__(name: str) -> Any:

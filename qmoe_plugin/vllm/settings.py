@@ -5,7 +5,7 @@ import importlib.metadata
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, StrictInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from qmoe_kernels import QmoeError, Scheme
 from qmoe_plugin.checkpoint import Checkpoint
@@ -24,6 +24,8 @@ class ServingOptions(BaseModel):
     recipe: str | None = None
     quantize_activations: bool = True
     expert_memory: StrictInt | str | None = None
+    burst_ms: float = Field(100, ge=0, le=10_000)
+    screen_head: bool = True
 
 
 def read_options(vllm_config: Any) -> ServingOptions:

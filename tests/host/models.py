@@ -1,7 +1,9 @@
 """Tiny random float models, an engine for them, and transformers' logprobs to compare with."""
 
 import string
+from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -70,6 +72,31 @@ class Probe:
             raise OSError("the stream broke")
 
         self.reload_weights(tensors())
+
+    def count_calls(self):
+        """From now on, of the scheduler's rounds and of the whole output head."""
+        self.calls = Counter()
+
+        def counted(function, *args):
+            self.calls[function.__name__] += 1
+            return function(*args)
+
+        for owner, name in ((self.model_runner, "sample_tokens"), (self.get_model(), "compute_logits")):
+            setattr(owner, name, partial(counted, getattr(owner, name)))
+
+    def take_counts(self):
+        counts = dict(self.calls)
+        self.calls.clear()
+        return counts
+
+    def negate_hidden_states(self, is_on):
+        if is_on:
+            self.hook = self.get_model().register_forward_hook(lambda model, args, hidden: -hidden)
+        else:
+            self.hook.remove()
+
+    def negate_head(self):
+        self.get_model().lm_head.weight.data.neg_()
 
     def replayed_sizes(self):
         return [

@@ -98,6 +98,8 @@ def reuse_a_prefix_and_sleep(llm):
     sequences, _, replayed = decode_and_look_inside(llm)
     sequences += decode([_TOKENS[:150]], llm)
     sequences += (reused := decode([[*_TOKENS[:150], 5, 6]], llm))
+    # These go on from states that were kept while decoding.
+    sequences += decode([tokens for tokens, _, _ in sequences[:3]], llm)
     llm.sleep(level=1)
     llm.wake_up()
     return sequences + decode([_TOKENS[:150]], llm), reused[0][2], replayed

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.router import base_router
-from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu.eplb_utils import EPLBController, step_eplb_after
 
 from qmoe_plugin.vllm import compat
+
+from .runner import HostRunner
 
 
 def to_physical(
@@ -42,7 +43,7 @@ class _Event(torch.Event):
         return 1000 * (other.time - self.time)
 
 
-class BalancingRunner(compat.BalancesDummyRuns, StandaloneCPUModelRunner):
+class BalancingRunner(compat.BalancesDummyRuns, HostRunner):
     """Counts a step after each batch, as the GPU's runner does."""
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
@@ -56,5 +57,5 @@ class BalancingRunner(compat.BalancesDummyRuns, StandaloneCPUModelRunner):
         super().load_model(*args, **options)
         self.eplb.maybe_register_model(self.model, self.model_config)
 
-    sample_tokens = step_eplb_after()(StandaloneCPUModelRunner.sample_tokens)
-    pool = step_eplb_after()(StandaloneCPUModelRunner.pool)
+    sample_tokens = step_eplb_after()(HostRunner.sample_tokens)
+    pool = step_eplb_after()(HostRunner.pool)

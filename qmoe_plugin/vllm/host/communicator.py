@@ -1,5 +1,9 @@
 """Collectives through shared memory, and the uneven ones that vLLM's CPU communicator lacks."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -53,3 +57,15 @@ class HostCommunicator(CpuCommunicator):
         output = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(output, rows.contiguous(), received, sent, group=self.device_group)
         return output
+
+
+@contextmanager
+def idle_pollers() -> Iterator[None]:
+    """For groups of one rank. Each has a thread that would interrupt the kernels 100 times a second."""
+    tasks = Path("/proc/self/task")
+    before = set(tasks.iterdir())
+    yield
+    for task in set(tasks.iterdir()) - before:
+        with suppress(OSError):
+            if (task / "comm").read_text().strip() == "gloo_tcp_loop":
+                os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))

@@ -14,7 +14,6 @@ from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 from vllm.utils.cpu_resource_utils import get_available_memory, get_cgroup_memory_limit
 from vllm.utils.torch_utils import available_cpu_count, set_random_seed
-from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -26,15 +25,21 @@ from qmoe_plugin.vllm import compat
 from qmoe_plugin.vllm.loading.accounting import check_same_shapes
 from qmoe_plugin.vllm.loading.guard import WeightGuard
 from qmoe_plugin.vllm.loading.reloading import check_same_model
+from qmoe_plugin.vllm.settings import read_options
 
 from . import memory, ops
 from .balancing import BalancingRunner
+from .communicator import idle_pollers
+from .draws import Draws
+from .head import ScreenedHead
 from .platform import logger
 from .replay import Replayer
+from .runner import HostRunner
 
 
 class HostWorker(Worker):
     _replayer: Replayer | None = None
+    _head: ScreenedHead | None = None
     _floats: Checkpoint | None = None
     _recurrent: ModuleType | None = None
 
@@ -74,15 +79,16 @@ class HostWorker(Worker):
         gc.freeze()  # The collections around loading need not walk everything imported.
         # vLLM compiles a few small helpers on first use, which would stall a request and needs a compiler.
         torch.compiler.set_stance("force_eager")
-        init_worker_distributed_environment(
-            self.vllm_config,
-            self.rank,
-            self.distributed_init_method,
-            self.local_rank,
-            current_platform.dist_backend,
-        )
+        with idle_pollers() if self.parallel_config.world_size_across_dp == 1 else nullcontext():
+            init_worker_distributed_environment(
+                self.vllm_config,
+                self.rank,
+                self.distributed_init_method,
+                self.local_rank,
+                current_platform.dist_backend,
+            )
         set_random_seed(self.model_config.seed)
-        runner = BalancingRunner if self.parallel_config.enable_eplb else StandaloneCPUModelRunner
+        runner = BalancingRunner if self.parallel_config.enable_eplb else HostRunner
         self.model_runner = runner(self.vllm_config, self.device)
 
     def load_model(self, **options: Any) -> None:
@@ -96,6 +102,7 @@ class HostWorker(Worker):
         if self.model_config.quantization is None:
             with suppress(QmoeError):  # That loader also reads files that we do not, such as pickles.
                 self._floats = self._open()
+        self._shorten_draws()
 
     def determine_available_memory(self) -> int:
         free = get_available_memory() // self._local_ranks
@@ -150,6 +157,23 @@ class HostWorker(Worker):
                 shared.anyone if shared else bool,
             )
 
+    def _shorten_draws(self) -> None:
+        runner = self.model_runner
+        if Draws.suit(runner.sampler) and runner.masked_token_ids is None:
+            self._head = ScreenedHead(runner.get_model())
+            runner.draws = Draws(runner.sampler, self._head)
+            self._sketch_head()
+
+    def _sketch_head(self) -> None:
+        if self._head and self.lora_config is None and read_options(self.vllm_config).screen_head:
+            self._head.sketch()
+
+    def apply_model(self, fn: Any) -> Any:
+        result = super().apply_model(fn)
+        if self._head and self._head.is_screened:  # It may have changed the weights.
+            self._sketch_head()
+        return result
+
     def reload_weights(
         self, weights_iterator: Any = None, weights_path: str | None = None, is_checkpoint_format: bool = True
     ) -> None:
@@ -159,11 +183,14 @@ class HostWorker(Worker):
             check_same_shapes(self._floats, new)
         if self._replayer is not None:
             self._replayer.recordings.clear()
+        if self._head:
+            self._head.forget()
         try:
             super().reload_weights(weights_iterator, weights_path, is_checkpoint_format)
         except BaseException:
             self._guard.reload_failed()
             raise
+        self._sketch_head()
 
     def _open(self, path: str | None = None) -> Checkpoint:
         model, revision = (path, None) if path else (self.model_config.model, self.model_config.revision)
@@ -179,6 +206,8 @@ class HostWorker(Worker):
             for cache in self.model_runner.kv_caches:
                 memory.release(cache)
         if "weights" in tags:
+            if self._head:
+                self._head.forget()
             model = self.model_runner.get_model()
             discardable = compat.discardable_storages(self, model)
             for parameter in model.parameters():
