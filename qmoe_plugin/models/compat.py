@@ -79,3 +79,8 @@ def apply_post_expert_norm(experts: Any, outputs: Tensor, numbers: Tensor) -> Te
 
 def has_adapter(model: PreTrainedModel) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def attention_of(model: Any) -> str:
+    """The name of the attention function that its text layers use."""
+    return model.config.get_text_config()._attn_implementation

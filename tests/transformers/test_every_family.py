@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import DynamicCache
 
 import qmoe_plugin as qmoe
 from qmoe_kernels import QmoeError
@@ -77,6 +78,19 @@ def test_stored_with_every_matrix_quantized(saved, tmp_path):
     model = qmoe.from_pretrained(tmp_path, dtype=torch.float32, quantize_activations=False)
     assert any(isinstance(module, QuantLinear) for module in model.modules())
     assert_same_logits(logits_of(model), expected)
+
+
+def test_replaying_the_steps_of_generate_changes_nothing(saved, recipe):
+    model = qmoe.from_pretrained(saved[0], recipe, torch.float32, quantize_activations=False)
+    if all(DynamicCache(config=model.config).is_linear):
+        pytest.skip("shrunk to linear attention alone, with which transformers cannot generate")
+    options = dict(min_new_tokens=6, max_new_tokens=6, output_logits=True, return_dict_in_generate=True)
+    ids = INPUT_IDS[:, :7]
+    found = model.generate(ids, do_sample=False, **options).logits
+    with model.register_forward_hook(lambda *_: None):  # A hook rules out replay.
+        assert_same_logits(
+            torch.cat(found), torch.cat(model.generate(ids, do_sample=False, **options).logits)
+        )
 
 
 def test_run_a_matrix_at_a_time(saved):
