@@ -55,6 +55,11 @@ def forward_hooks(model: nn.Module) -> list[dict[int, Any]]:
     return [*own, modules._global_forward_pre_hooks, modules._global_forward_hooks]
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """By its own method `compile`."""
+    return module._compiled_call_impl is not None
+
+
 def bound_hooks(module: nn.Module) -> dict[str, bool]:
     """Whether it has each kind of hook that depends on its tensors, and so suits no other module."""
     return {

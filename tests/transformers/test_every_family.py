@@ -84,7 +84,7 @@ def test_replaying_the_steps_of_generate_changes_nothing(saved, recipe):
     model = qmoe.from_pretrained(saved[0], recipe, torch.float32, quantize_activations=False)
     if all(DynamicCache(config=model.config).is_linear):
         pytest.skip("shrunk to linear attention alone, with which transformers cannot generate")
-    options = dict(min_new_tokens=6, max_new_tokens=6, output_logits=True, return_dict_in_generate=True)
+    options = dict(min_new_tokens=9, max_new_tokens=9, output_logits=True, return_dict_in_generate=True)
     ids = INPUT_IDS[:, :7]
     found = model.generate(ids, do_sample=False, **options).logits
     with model.register_forward_hook(lambda *_: None):  # A hook rules out replay.

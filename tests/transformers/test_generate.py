@@ -11,9 +11,12 @@ from transformers import DynamicCache
 from qmoe_kernels.cpu.recording import Recording
 from qmoe_plugin import quantize_model
 from qmoe_plugin.transformers import decode_step
+from qmoe_plugin.transformers.replay import UNRECORDED_STEPS
 from tests.tiny.families import FAMILIES, VOCABULARY, float_model
 
 STEPS = 12
+FIRST_REPLAYS = STEPS - 2 - UNRECORDED_STEPS
+"""Of a first call's passes, one is the prompt's and one is recorded."""
 REPLAYED = ("mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "olmoe", "granitemoe", "llama")
 
 
@@ -58,14 +61,14 @@ def test_every_family_is_replayed_or_left_alone(family, replays):
     model = model_of(family)
     for rows, padding in ((1, 0), (3, 4)):
         assert_generates(model, rows, padding)
-    assert len(replays) == 2 * (STEPS - 2) * (family in REPLAYED)
+    assert len(replays) == 2 * FIRST_REPLAYS * (family in REPLAYED)
 
 
 def test_a_recording_serves_later_calls_with_the_same_bits(replays):
     model, ids = model_of().bfloat16(), torch.randint(VOCABULARY, (2, 5))
     first, second = (torch.stack(generate(model, ids).logits) for _ in range(2))
     assert torch.equal(first, second)
-    assert len(replays) == (STEPS - 2) + (STEPS - 1)
+    assert len(replays) == FIRST_REPLAYS + STEPS - 1
 
 
 def test_beams_reorder_the_cache_between_replays(replays):
@@ -112,7 +115,7 @@ def test_a_model_may_change_between_calls(change, replays):
     change(model)
     replays.clear()
     assert_generates(model)
-    assert len(replays) >= STEPS - 3
+    assert len(replays) >= FIRST_REPLAYS
 
 
 def test_users_code_runs_at_every_step():
@@ -130,6 +133,13 @@ def test_users_code_runs_at_every_step():
     model.model.norm = Counting().eval()
     generate(model, ids)
     assert len(calls) == 2 * STEPS
+
+
+def test_a_compiled_layer_is_left_to_its_compiler(replays):
+    model = model_of()
+    model.model.norm.compile(backend="eager", fullgraph=True)
+    assert_generates(model)
+    assert not replays
 
 
 @pytest.mark.parametrize(
