@@ -12,8 +12,7 @@ void sum_squares(const Format& format, const char* weights, int64_t matrix, int6
                  int64_t first, int width, float* out) {
   alignas(64) float sums[kRun][kBand] = {};
   f32v columns[kRun];
-  i32v lanes;
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  const i32v lanes = lane_numbers();
   for (int64_t row = start / kLanes * kLanes; row < stop; row += kLanes) {
     const i32v inside = (lanes >= int32_t(start - row)) & (lanes < int32_t(stop - row));
     dequantize_columns(format, weights, matrix, row, first, width, columns);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <limits>
 #include <type_traits>
 
 #include "abi.h"
@@ -58,8 +59,19 @@ QMOE_INLINE void write(void* to, T value) {
 // Calls `body` with each integral constant below N.
 template <int N, class Body>
 QMOE_INLINE void unroll(Body&& body) {
-  [&]<int... I>(std::integer_sequence<int, I...>)
-      QMOE_LAMBDA { (body(std::integral_constant<int, I>{}), ...); }(std::make_integer_sequence<int, N>{});
+  [&]<int... I>(std::integer_sequence<int, I...>) QMOE_LAMBDA {
+    (body(std::integral_constant<int, I>{}), ...);
+  }
+  (std::make_integer_sequence<int, N>{});
+}
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// 0, 1, 2 and so on.
+QMOE_INLINE i32v lane_numbers() {
+  i32v lanes;
+  QMOE_UNROLL (i, kLanes) lanes[i] = i;
+  return lanes;
 }
 
 QMOE_INLINE f32v splat(float value) { return value - f32v{}; }

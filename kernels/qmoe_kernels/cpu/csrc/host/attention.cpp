@@ -28,7 +28,6 @@ constexpr int kRegisterRows = std::min(6, kSums / kVectors);
 constexpr int kMostRows =
     kLanes == 16 ? 8 : kRegisterRows;  // if they are all of a task, which then reads the cache once
 constexpr int kTaskRows = 48;          // query rows that share one pass over the cache
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // A matrix: where it starts, and the distance between its rows.
 template <class T>
@@ -199,8 +198,7 @@ class Attention : Layer, Batch {
 
   // Caps, slopes and the mask.
   void adjust(const Softmax& row, int64_t first, float* scores) const {
-    i32v lanes;
-    for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+    const i32v lanes = lane_numbers();
     const int32_t oldest = row.position - first_visible(row.position);
     for (int i = 0; i < kChunk; i += kLanes) {
       const i32v age = int32_t(row.position - first - i) - lanes;

@@ -9,7 +9,6 @@ namespace qmoe {
 namespace {
 
 constexpr int kHeads = 4;  // that share one pass over a key head
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // `_Past` in dense_attention.py. Keys and values are [sequences, heads, capacity, size], of which `length`
 // tokens are in use. The mask, if any, is [sequences, length].

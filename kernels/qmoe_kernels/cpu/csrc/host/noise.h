@@ -22,8 +22,7 @@ QMOE_INLINE Index random_bits(uint64_t key, Index index) {
 
 // kLanes random numbers below 2^23: the leading bits of those from `first` on.
 QMOE_INLINE i32v random_lanes(uint64_t key, uint64_t first) {
-  Vector<uint64_t> lanes;
-  QMOE_UNROLL (i, kLanes) lanes[i] = i;
+  const auto lanes = __builtin_convertvector(lane_numbers(), Vector<uint64_t>);
   return __builtin_convertvector(random_bits(key, first + lanes) >> 41, i32v);
 }
 

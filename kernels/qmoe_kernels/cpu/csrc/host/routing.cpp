@@ -8,7 +8,6 @@
 namespace qmoe {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
 template <class T>
@@ -29,10 +28,9 @@ void score(const T* logits, int64_t experts, bool sigmoid, float* scores) {
 // The index of the first greatest merit, which is then struck out. Padding must be -inf.
 int64_t take_best(float* merits, int64_t count) {
   f32v greatest = splat(-kInfinity);
-  i32v places{}, lanes;
-  QMOE_UNROLL (i, kLanes) lanes[i] = i;
+  i32v places{};
   for (int32_t i = 0; i < count; i += kLanes) {
-    places = load(merits + i) > greatest ? lanes + i : places;
+    places = load(merits + i) > greatest ? lane_numbers() + i : places;
     greatest = max(load(merits + i), greatest);
   }
   const int64_t best = -reduce_max(greatest == reduce_max(greatest) ? -places : -int32_t(count) + i32v{});

@@ -9,8 +9,6 @@
 namespace qmoe {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
 void drop_below(float* logits, int64_t vocabulary, float least) {
   for (int64_t at = 0; at < vocabulary; at += kLanes) {
     const f32v values = load(logits + at, vocabulary - at);
@@ -41,19 +39,15 @@ void keep_top_k(float* logits, int64_t vocabulary, int64_t k, float* heap) {
 // Keeps the fewest greatest logits whose probabilities add up to p. Only the bin that reaches it is sorted.
 void keep_top_p(float* logits, int64_t vocabulary, double p, float* weights, int32_t* tokens) {
   constexpr int kBins = 2048, kBinsPerUnit = 32;
-  f32v greatest = splat(-kInfinity);
-  for (int64_t at = 0; at < vocabulary; at += kLanes)
-    greatest =
-        max(load(logits + std::min(at, std::max<int64_t>(vocabulary - kLanes, 0)), vocabulary), greatest);
-  const float top =
-      vocabulary < kLanes ? *std::max_element(logits, logits + vocabulary) : reduce_max(greatest);
+  float top = std::numeric_limits<float>::lowest();
+  for_each_from(logits, vocabulary, top, [&](int64_t token) { top = logits[token]; });
   double total = 0, masses[kBins] = {}, mass = 0;
   for (int64_t at = 0; at < vocabulary; at += kLanes) {
     store(weights + at, exp(load(logits + at, vocabulary - at) - top));
     if (at + kLanes > vocabulary) std::fill(weights + vocabulary, weights + at + kLanes, 0.f);
     total += reduce_sum(load(weights + at));
   }
-  if (!(total < kInfinity)) return;  // Some logit is NaN, or none is finite.
+  if (!(total > 0 && total < kInfinity)) return;  // Some logit is NaN, or none is finite.
   // Those below add up to less than 1 - p.
   const float least = top + float(std::min(std::log((1 - p) * total / vocabulary), 0.0));
   const auto bin = [=](int64_t token) {

@@ -2,7 +2,6 @@
 #include <omp.h>
 
 #include <functional>
-#include <limits>
 #include <numeric>
 
 #include "jobs.h"
@@ -12,7 +11,6 @@
 namespace qmoe {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // An estimate is further off than this many deviations with a chance of at most exp(-8.5^2 / 2) = 2e-16.
 constexpr float kDeviations = 8.5f;
 // A logit may be rounded to bfloat16 twice: as it is stored, and as the model scales it.
@@ -153,8 +151,7 @@ class Screen {
   }
 
   void estimate(int64_t panel, const char* const* inputs) {
-    f32v likely{}, most{}, lanes;
-    QMOE_UNROLL (i, kLanes) lanes[i] = i;
+    f32v likely{}, most{};
     const Place next{0, std::min(panel + 1, panels_ - 1)};
     rough_.multiply({0, panel}, next, inputs, rows_, nullptr, [&](int row, int n, f32v product) QMOE_LAMBDA {
       const Draw& draw = draws_[row];
@@ -163,17 +160,17 @@ class Screen {
       const f32v logit = draw.estimate(step, product), upper = logit + draw.doubt(step);
       const auto score = [&](f32v value) QMOE_LAMBDA {
         value = fma(value, splat(draw.factor), noise);
-        return lanes >= float(vocabulary_ - at) ? splat(-kInfinity)
-               : value == value                 ? value
-                                                : splat(kInfinity);
+        return lane_numbers() >= int32_t(vocabulary_ - at) ? splat(-kInfinity)
+               : value == value                            ? value
+                                                           : splat(kInfinity);
       };
       if (!n) likely = most = splat(-kInfinity);
       const f32v bound = score(fma(abs(upper), splat(kRounding), upper));
       store(most_.get() + row * panels_ * kPanel + at, bound);
       likely = max(score(logit), likely), most = max(bound, most);
       if (n + kLanes < kPanel) return;
-      panel_likely_[row * panels_ + panel] = reduce_max(likely),
-                                    panel_most_[row * panels_ + panel] = reduce_max(most);
+      panel_likely_[row * panels_ + panel] = reduce_max(likely);
+      panel_most_[row * panels_ + panel] = reduce_max(most);
     });
   }
 
