@@ -76,7 +76,7 @@ class RawTensor:
         return self.view(lambda layout: layout.view(-1, 1).expand(rows, 1))
 
     def __getitem__(self, index: Any) -> "RawTensor":
-        return RawTensor(self.name, self.layout[index], self.file, self.start, self.stamp)
+        return self.view(lambda layout: layout[index])
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"

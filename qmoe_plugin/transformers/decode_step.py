@@ -75,7 +75,7 @@ class DecodeStep:
         self._layers = [_GrowingLayer() for _ in inputs["cache"].layers]
 
         def run(recording: Recording) -> Tensor:
-            with recorder.recording_to(recording):
+            with _Recorder(recording, inputs, self._layers) as recorder:
                 output = forward(**inputs | self._buffers | recorder.stand_ins)
             self._output_type = type(output)
             if recorder.attended != set(range(len(self._layers))) or set(output) != {"logits", "cache"}:
@@ -83,7 +83,6 @@ class DecodeStep:
             return output.logits
 
         self._advance(inputs)
-        recorder = _Recorder(inputs, self._layers)
         self.recording = Recording(run)
 
     def __call__(self, inputs: Inputs) -> Any:
@@ -142,20 +141,17 @@ class _GrowingLayer:
 class _Recorder(OwnKernels):
     """Joins each update of the cache with the attention that follows it, in one call of a layer's kernel."""
 
-    def __init__(self, inputs: Inputs, layers: list[_GrowingLayer]) -> None:
+    def __init__(self, recording: Recording, inputs: Inputs, layers: list[_GrowingLayer]) -> None:
         super().__init__()
         self.cache, self._layers, mask = inputs["cache"], layers, inputs["attention_mask"]
         self._mask = None if mask is None else mask[:, None, None].bool().clone()
         self.stand_ins = {"attention_mask": self._mask, "cache": _WatchedCache(self)}
         self.attended: set[int] = set()
         self._updated: tuple[Any, ...] = ()
-
-    def recording_to(self, recording: Recording) -> "_Recorder":
         self.recording = recording
         recording.forbid(*(x for layer in self.cache.layers for x in (layer.keys, layer.values)))
         if self._mask is not None:
             recording.forbid(self._mask)
-        return self
 
     def update(self, key: Tensor, value: Tensor, layer_idx: int, **unused: Any) -> tuple[Tensor, Tensor]:
         if self._updated or layer_idx in self.attended:

@@ -18,7 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qmoe_kernels.cpu import layout, ops
+from qmoe_kernels.codes import pack_bits
+from qmoe_kernels.cpu import ops
 from qmoe_kernels.cpu.arguments import ROWS, WEIGHT, row_arguments, weight_arguments
 from qmoe_kernels.cpu.host_arguments import dense
 from qmoe_kernels.cpu.library import function
@@ -64,16 +65,16 @@ class Screen:
         sample = torch.cat(tokens.split(_PANEL)[:: math.ceil(vocabulary / _PANEL / _SAMPLED_PANELS)])
         spreads, means = torch.std_mean(ops.embedding(sample, head, torch.float32), 0, correction=0)
         spreads.clamp_(min=float(spreads.mean()) / 256 or 1)
-        dither = torch.rand(width, generator=torch.Generator().manual_seed(0))
-        codes, steps = torch.empty(vocabulary, (width + 1) // 2, dtype=torch.uint8), torch.empty(vocabulary)
+        dither = torch.rand(width, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
+        codes = torch.empty(vocabulary, (width + 1) // 2, dtype=torch.uint8)
+        steps = torch.empty(vocabulary, dtype=torch.float32)
         longest = 0.0
         for part in tokens.split(math.ceil(_CHUNK / width / _PANEL) * _PANEL):
             values, at = ops.embedding(part, head, torch.float32), slice(int(part[0]), int(part[-1]) + 1)
             longest = max(longest, float(values.norm(dim=1).max()))
             steps[at] = values.sub_(means).div_(spreads).abs().amax(1).div_(7.5).clamp_(min=2**-20)
             levels = values.div_(steps[at, None]).add_(7.5 + dither).clamp_(0, 15).floor_()
-            pairs = F.pad(levels, (0, width % 2)).to(torch.uint8).view(torch.int16)
-            codes[at] = (pairs | pairs >> 4).to(torch.uint8)
+            codes[at] = pack_bits(levels.to(torch.uint8), 4)
         ones = torch.ones(vocabulary, 1, dtype=torch.bfloat16)
         self._codes = pack(
             QuantizedTensor(affine(4, WHOLE, Shift.SYMMETRIC), (vocabulary, width), codes, ones)
@@ -84,7 +85,7 @@ class Screen:
         self._struct = _Sketch(
             *weight_arguments(self._codes)[:2], *map(Tensor.data_ptr, self._terms), slack, scale
         )
-        self.nbytes = math.prod(layout.packed_shape(self._codes.spec))
+        self.nbytes = self._codes.operands[0].nbytes
 
     def of(
         self, head: PackedWeight, keeps: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor
